@@ -1,0 +1,48 @@
+# Needs only make and Python 3.11 or 3.12. Poetry goes into .poetry, and the locked packages into .venv.
+PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && echo $$p && break; done)
+INSTALL = VIRTUAL_ENV="$(CURDIR)/.venv" POETRY_KEYRING_ENABLED=false .poetry/bin/poetry install --no-interaction
+
+.PHONY: train test test-slow docs speed
+
+train: .venv/.base
+	.venv/bin/python cleanrl/rpo_continuous_action.py --env-id dm_control/walker-run-v0 --preset fast $(ARGS)
+
+test: .venv/.dev
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/pytest -n 2 --dist worksteal
+
+test-slow: .venv/.dev
+	.venv/bin/pytest -m slow
+
+docs: .venv/.dev
+	.venv/bin/mkdocs build --strict
+
+speed: .venv/.peers
+	.venv/bin/python benchmark/speed.py $(ARGS)
+
+.poetry/bin/poetry .venv/pyvenv.cfg: | python-found
+.PHONY: python-found
+python-found:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed: make PYTHON=/path/to/python"; exit 1; }
+
+.poetry/bin/poetry:
+	$(PYTHON) -m venv .poetry
+	.poetry/bin/pip install --quiet poetry==2.5.3
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: poetry.lock | .poetry/bin/poetry .venv/pyvenv.cfg
+	$(INSTALL) --only main
+	touch $@
+
+.venv/.dev: poetry.lock | .poetry/bin/poetry .venv/pyvenv.cfg
+	$(INSTALL) --extras all
+	touch $@
+
+.venv/.peers: poetry.lock | .poetry/bin/poetry .venv/pyvenv.cfg
+	$(INSTALL) --only main,peers
+	touch $@

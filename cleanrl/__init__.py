@@ -1,0 +1,1 @@
+"""One reinforcement-learning algorithm per file."""

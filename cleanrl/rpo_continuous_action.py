@@ -1,0 +1,699 @@
+"""Robust Policy Optimization (RPO) for continuous actions: Rahman and Xue 2022, arxiv.org/abs/2212.07536
+
+RPO is PPO (arxiv.org/abs/1707.06347) with one change. When the update scores a stored action again, the mean of the
+Gaussian is shifted by uniform noise, which keeps the policy from narrowing too early.
+
+    python cleanrl/rpo_continuous_action.py --env-id dm_control/walker-run-v0 --preset fast
+
+Departures from CleanRL's script: a time limit bootstraps from the true last observation; all envs share one set of
+normalisers, saved with the policy and frozen for evaluation; the reward scaler's return restarts with each episode.
+"""
+
+import json
+import logging
+import math
+import random
+import re
+import time
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cleanrl_utils import cli, export, machine, run_folder
+from cleanrl_utils.errors import UserError, install_hint, require, short_errors
+
+ALGORITHM = "rpo"  # a run folder opens only in a script with the same value
+
+
+@dataclass
+class Args:
+    env_id: str = "HalfCheetah-v4"  # a Gymnasium id, dm_control/<domain>-<task>-v0, or my_module:MyEnv-v0
+    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
+    total_timesteps: int = 8_000_000  # transitions over all envs, rounded down to whole iterations
+    seed: int = 1  # seed of the weights, the noise and the episodes
+    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
+    runs_dir: str = "runs"  # where run folders are written
+    resume: str | None = None  # continue this run folder with its own flags
+    evaluate: str | None = None  # play this run folder's policy instead of training
+    render: bool = False  # with --evaluate, play in a window
+    eval_episodes: int = 10  # episodes per evaluation; 0 turns evaluation off
+    eval_interval: int = 1_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: int = 100_000  # transitions between checkpoints; 0 saves only on stopping
+    save_model: bool = True  # write the policy and the checkpoint
+    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
+    export_onnx: bool = False  # write policy.onnx, from raw observation to action
+    track: bool = False  # mirror the log to Weights & Biases
+    wandb_project_name: str = "cleanRL"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    cuda: bool = True  # learn on a GPU if there is one
+    compile: bool = True  # compile the minibatch step; turn off to use a debugger
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs, if it has the task
+    max_episode_steps: int | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    num_envs: int = 1  # envs stepped side by side
+    num_steps: int = 2048  # steps per env in each iteration
+    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    rescale_actions: bool = False  # act in [-1, 1], stretched to the bounds, rather than in the env's own units
+    hidden_size: int = 64  # width of the two hidden layers of the actor and of the critic
+    initial_std: float = 1.0  # the policy's standard deviation at the start
+    learning_rate: float = 3e-4  # Adam's step size
+    anneal_lr: bool = True  # lower the learning rate linearly to zero
+    gamma: float = 0.99  # discount factor
+    gae_lambda: float = 0.95  # trace decay of generalised advantage estimation
+    num_minibatches: int = 32  # minibatches per epoch
+    update_epochs: int = 10  # passes over each batch
+    norm_adv: bool = True  # standardise the advantages in each minibatch
+    clip_coef: float = 0.2  # how far the probability ratio, and the value, may move before clipping
+    clip_vloss: bool = True  # clip the value loss too
+    ent_coef: float = 0.0  # weight of the entropy bonus
+    vf_coef: float = 0.5  # weight of the value loss
+    max_grad_norm: float = 0.5  # limit on the joint gradient norm of actor and critic
+    target_kl: float | None = None  # skip the remaining epochs once approx_kl exceeds this
+    rpo_alpha: float = 0.5  # half-width of the noise on the mean; 0 is PPO
+
+    batch_size: int = 0  # always recomputed: num_envs * num_steps
+    minibatch_size: int = 0  # always recomputed: batch_size // num_minibatches
+    num_iterations: int = 0  # always recomputed: total_timesteps // batch_size
+
+    def check(self) -> None:
+        """Refuse impossible values, and fill in the derived sizes."""
+        counts = ("num_envs", "num_steps", "num_minibatches", "update_epochs", "hidden_size", "max_episode_steps")
+        for name in (*counts, "learning_rate", "initial_std", "clip_coef", "max_grad_norm", "target_kl"):
+            require(getattr(self, name) is None or getattr(self, name) > 0, f"{cli.flag(name)} must be above 0")
+        for name in ("eval_episodes", "eval_interval", "checkpoint_interval", "vf_coef"):
+            require(getattr(self, name) >= 0, f"{cli.flag(name)} must be 0 or more")
+        for name in ("gamma", "gae_lambda"):
+            require(0 <= getattr(self, name) <= 1, f"{cli.flag(name)} must be from 0 to 1")
+        require(0 <= self.rpo_alpha < math.inf, "--rpo-alpha must be 0 or more")
+        require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")
+        require(self.eval_episodes or not (self.evaluate or self.capture_video), "--eval-episodes must be above 0")
+        self.batch_size = self.num_envs * self.num_steps
+        self.minibatch_size = self.batch_size // self.num_minibatches
+        self.num_iterations = self.total_timesteps // self.batch_size
+        batch = f"--num-envs x --num-steps = {self.batch_size}"
+        require(self.minibatch_size >= 2, f"--num-minibatches must be at most half of {batch}")
+        require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
+
+
+FAST = {
+    "total_timesteps": 4_000_000,
+    "num_envs": 64,
+    "num_steps": 64,
+    "stagger": True,
+    "rescale_actions": True,
+    "hidden_size": 128,
+    "learning_rate": 1e-3,
+    "gamma": 0.97,
+    "gae_lambda": 0.9,
+    "num_minibatches": 8,
+    "update_epochs": 5,
+    "clip_vloss": False,
+    "rpo_alpha": 0.1,
+}
+# The published runs of these Gymnasium tasks use an alpha of 0.01. With 0.5 the first four do not learn at all.
+SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "HalfCheetah", "Hopper", "Swimmer")
+
+
+def presets(args: Args) -> cli.Presets:
+    """The values that replace the defaults, weakest first. The command line overrides them all."""
+    chosen: dict[str, dict[str, Any]] = {"preset fast": FAST} if args.preset == "fast" else {}
+    if (task := args.env_id.rpartition("-v")[0] or args.env_id) in SMALL_ALPHA_TASKS:
+        chosen[f"task {task}"] = {"rpo_alpha": 0.01}
+    return chosen
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
+
+
+# Environments
+
+Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # next observation, reward, terminated, truncated
+DM_CONTROL_ID = re.compile(r"dm_control/(\w+)-(\w+)-v0")
+
+
+def make_env(env_id: str, render_mode: str | None = None) -> Any:
+    """One Gymnasium env, with no time limit: `Envs` keeps that."""
+    options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
+    retired = re.fullmatch(r"(\w+)-v[23]", env_id) and f"{env_id[:-1]}5" in gym.registry or env_id == "Pusher-v4"
+    require(not retired, f"--env-id {env_id} is retired from Gymnasium; use {env_id[:-1]}5")
+    try:
+        if env_id.startswith("dm_control/"):
+            import shimmy  # noqa: F401  (registers the ids)
+
+            logging.getLogger("absl").setLevel(logging.ERROR)
+        if suite := DM_CONTROL_ID.fullmatch(env_id):  # lqr draws its springs when it is built: always draw the same
+            options.update(task_kwargs={"time_limit": math.inf, "random": 0}, render_kwargs={"camera_id": 0})
+        env: Any = gym.make(env_id, max_episode_steps=-1, disable_env_checker=True, **options)
+    except (gym.error.Error, ImportError) as error:
+        remedy = install_hint("box2d") if "Box2D" in str(error) else "check the id, and that its module can be imported"
+        raise UserError(f"--env-id {env_id}: {str(error).split(', you can')[0]} ({remedy})") from None
+    if suite and not render_mode:  # quadruped-escape would open a GL context on every reset
+        env.unwrapped.physics._make_rendering_contexts = lambda: None
+    return env
+
+
+def envpool_id(env_id: str) -> str | None:
+    """EnvPool's name for the same task, if it has it."""
+    import envpool
+
+    if suite := DM_CONTROL_ID.fullmatch(env_id):
+        name = "".join(word[:1].upper() + word[1:] for word in "_".join(suite.groups()).split("_")) + "-v1"
+    elif env_id in gym.registry and str(gym.spec(env_id).entry_point).startswith("gymnasium.envs."):
+        name = env_id
+    else:
+        return None
+    return name if name in envpool.list_all_envs() else None
+
+
+class GymnasiumSim:
+    """Gymnasium envs stepped in turn. An episode is its seed and its actions, so replaying those restores it."""
+
+    def __init__(self, envs: list[Any]) -> None:
+        self.envs, self.observation_space, self.action_space = envs, envs[0].observation_space, envs[0].action_space
+        self.actions: list[list[np.ndarray]] = [[] for _ in envs]
+
+    def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
+        for i in ids:
+            self.actions[i] = []
+        starts = [self.envs[i].reset(seed=seed)[0] for i, seed in zip(ids, seeds, strict=True)]
+        return np.array([gym.spaces.flatten(self.observation_space, obs) for obs in starts], np.float64)
+
+    def step_one(self, i: int, action: np.ndarray) -> tuple[Any, float, bool, bool]:
+        self.actions[i].append(action.copy())
+        try:
+            obs, reward, terminated, truncated, _ = self.envs[i].step(action)
+        except RuntimeError as error:
+            if type(error).__name__ != "PhysicsError":  # dm_control's way to report a NaN state
+                raise
+            return np.full(gym.spaces.flatdim(self.observation_space), np.nan), np.nan, False, False
+        return gym.spaces.flatten(self.observation_space, obs), reward, terminated, truncated
+
+    def step(self, actions: np.ndarray) -> Step:
+        obs, rewards, terminated, truncated = zip(*map(self.step_one, range(len(actions)), actions), strict=True)
+        return np.array(obs, float), np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
+
+    def render(self) -> np.ndarray:
+        return self.envs[0].render()
+
+    def close(self) -> None:
+        for env in self.envs:
+            env.close()
+
+
+class EnvPoolSim:
+    """EnvPool's threads, giving Gymnasium's observation vector. Resets are explicit, so no step is a reset."""
+
+    def __init__(self, name: str, keys: list[str] | None, time_limit: int, render_mode: str | None) -> None:
+        self.keys = keys  # EnvPool has them in another order, and pads some tasks with those of their siblings
+        # One step beyond our own limit, because EnvPool hides a termination that falls on its last step.
+        self.options = {"task_id": name, "max_episode_steps": time_limit + 1, "render_mode": render_mode}
+        self.pool: Any = None
+
+    def flatten(self, obs: Any) -> np.ndarray:
+        parts = [obs[key] for key in self.keys] if self.keys else [obs]
+        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=np.float64)
+
+    def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
+        if self.pool is None:  # a pool takes seeds only when it is made, and the first reset is of every env
+            import envpool
+
+            threads = min(len(ids), machine.cores())
+            self.pool = envpool.make_gymnasium(**self.options, num_envs=len(ids), num_threads=threads, env_seed=seeds)
+        obs, info = self.pool.reset(ids.astype(np.int32))
+        return self.flatten(obs)[np.argsort(info["env_id"])]
+
+    def step(self, actions: np.ndarray) -> Step:
+        obs, rewards, terminated, truncated, _ = self.pool.step(actions)
+        return self.flatten(obs), rewards.astype(float), terminated, truncated
+
+    def render(self) -> np.ndarray:
+        return self.pool.render(camera_id=0 if self.keys else None)[0]
+
+    def close(self) -> None:
+        self.pool = None
+
+
+class Envs:
+    """Episodes on either simulator: their seeds, time limits and scores. The caller resets the envs that end."""
+
+    def __init__(self, args: Args, training: bool, render_mode: str | None = None) -> None:
+        count = args.num_envs if training else 1
+        pooled = args.env_backend == "envpool" or (args.env_backend == "auto" and count > 1)
+        pool_id = envpool_id(args.env_id) if pooled else None
+        require(pool_id or args.env_backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
+        require(not pool_id or render_mode != "human", "--render needs --env-backend gymnasium")
+        env = make_env(args.env_id, None if pool_id else render_mode)
+        self.space, self.backend = env.action_space, "envpool" if pool_id else "gymnasium"
+        require(isinstance(self.space, gym.spaces.Box), f"--env-id {args.env_id} has actions {self.space}; use a Box")
+        require(env.observation_space.is_np_flattenable, f"--env-id {args.env_id} must observe a Box or a Dict of them")
+        self.obs_size = gym.spaces.flatdim(env.observation_space)
+        self.time_limit = args.max_episode_steps or gym.spec(env.unwrapped.spec.id).max_episode_steps or 1000
+        self.fps = 1 / env.unwrapped.dt if hasattr(env.unwrapped, "dt") else env.metadata.get("render_fps", 30)
+        floats = 4 * self.obs_size + 4 * self.space.low.size + 4 * args.hidden_size
+        machine.require_memory(4 * floats * count * args.num_steps, "a rollout", "--num-envs or --num-steps")
+        self.sim: GymnasiumSim | EnvPoolSim
+        if pool_id:
+            keys = list(env.observation_space) if isinstance(env.observation_space, gym.spaces.Dict) else None
+            self.sim = EnvPoolSim(pool_id, keys, self.time_limit, render_mode)
+            env.close()
+        else:
+            self.sim = GymnasiumSim([env, *(make_env(args.env_id) for _ in range(count - 1))])
+        self.entropy, self.stagger, self.ids = (args.seed, int(training)), args.stagger, np.arange(count)
+        self.obs, self.returns = np.zeros((count, self.obs_size)), np.zeros(count)
+        self.episodes, self.lengths, self.limits = np.zeros((3, count), np.int64)
+        self.steps = self.nonfinite_resets = 0
+        self.finished: list[tuple[int, float, int]] = []  # (transition, return, length), until the caller takes them
+
+    def seeds(self, ids: np.ndarray) -> list[int]:
+        """A seed of its own for each run, purpose, env and episode."""
+        sequences = (np.random.SeedSequence((*self.entropy, i, self.episodes[i])) for i in ids)
+        return [int(sequence.generate_state(1)[0]) >> 1 for sequence in sequences]
+
+    def start(self) -> np.ndarray:
+        obs = self.reset(self.ids)
+        if self.stagger:
+            self.limits[:] = np.ceil(self.time_limit * (self.ids + 1) / len(self.ids))
+        return obs
+
+    def reset(self, ids: np.ndarray) -> np.ndarray:
+        self.episodes[ids] += 1
+        self.returns[ids], self.lengths[ids], self.limits[ids] = 0, 0, self.time_limit
+        self.obs[ids] = obs = self.sim.reset(ids, self.seeds(ids))
+        require(np.isfinite(obs).all(), "--env-id: the env's reset() gave a NaN or infinite observation; fix the env")
+        return obs
+
+    def step(self, actions: np.ndarray) -> Step:
+        """Step every env. Where an episode ends, the observation is its true last one."""
+        actions = actions.reshape(-1, *self.space.shape).astype(self.space.dtype)
+        obs, rewards, terminated, truncated = self.sim.step(actions.clip(self.space.low, self.space.high))
+        if not math.isfinite(obs.sum() + rewards.sum()):  # the physics blew up: cut the episode at its last good state
+            broken = ~np.isfinite(obs.sum(1) + rewards)
+            obs[broken], rewards[broken] = self.obs[broken], 0
+            terminated, truncated = terminated & ~broken, truncated | broken
+            self.nonfinite_resets += int(broken.sum())
+        self.obs[:] = obs
+        self.returns += rewards
+        self.lengths += 1
+        ended, cut = terminated | truncated, self.lengths >= self.limits
+        for i in (ended | cut).nonzero()[0]:
+            if ended[i] or self.limits[i] == self.time_limit:  # a staggered start is not a whole episode
+                self.finished.append((self.steps + int(i) + 1, float(self.returns[i]), int(self.lengths[i])))
+        self.steps += len(obs)
+        return obs, rewards, terminated, truncated | cut
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("obs", "returns", "episodes", "lengths", "limits", "steps", "nonfinite_resets")
+        actions = [np.array(episode) for episode in self.sim.actions] if isinstance(self.sim, GymnasiumSim) else None
+        return {"counters": {name: getattr(self, name) for name in names}, "actions": actions}
+
+    def restore(self, state: dict[str, Any]) -> bool:
+        """Bring back the unfinished episodes if the simulator allows it, and say whether it did."""
+        vars(self).update(state["counters"])
+        if not isinstance(self.sim, GymnasiumSim) or state["actions"] is None:
+            return False
+        obs = self.sim.reset(self.ids, self.seeds(self.ids))
+        for i, episode in enumerate(state["actions"]):
+            for action in episode:
+                obs[i] = self.sim.step_one(i, action)[0]
+        return np.array_equal(obs, self.obs)
+
+
+# Networks
+
+
+class RunningMoments(nn.Module):
+    """Mean and variance of all rows seen, merged batch by batch in float64 (Chan, Golub and LeVeque 1979)."""
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
+        self.var = nn.Buffer(torch.ones(shape, dtype=torch.float64))
+        self.count = nn.Buffer(torch.tensor(1e-4, dtype=torch.float64))
+
+    def update(self, batch: np.ndarray) -> None:
+        mean, var, count = self.mean.numpy(), self.var.numpy(), self.count.numpy()  # views: NumPy is quicker here
+        old, new = float(count), len(batch)
+        batch_mean = batch.sum(0) / new
+        delta, squares = batch_mean - mean, np.square(batch - batch_mean).sum(0)
+        count[...] = total = old + new
+        mean += delta * (new / total)
+        var[...] = (old * var + squares + delta * delta * (old * new / total)) / total
+
+
+def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    layers = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)
+    for layer, gain in zip(layers, (math.sqrt(2), math.sqrt(2), output_gain), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.Tanh(), layers[1], nn.Tanh(), layers[2])
+
+
+class Agent(nn.Module):
+    """What is learnt, on the learner's device. It sees normalised observations."""
+
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.actor = mlp(obs_size, args.hidden_size, action_size, output_gain=0.01)
+        self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
+        self.log_std = nn.Parameter(torch.full((action_size,), math.log(args.initial_std)))
+
+
+class Policy(nn.Module):
+    """What acts and is exported: raw observation to bounded action. It stays on the CPU, beside the simulator."""
+
+    def __init__(self, obs_size: int, space: gym.spaces.Box, args: Args) -> None:
+        super().__init__()
+        self.obs_moments = RunningMoments(obs_size)
+        self.actor = mlp(obs_size, args.hidden_size, space.low.size, output_gain=0.01).requires_grad_(False)
+        low, high = (torch.tensor(bound.ravel(), dtype=torch.float32) for bound in (space.low, space.high))
+        rescaled = (high - low < 1e9) & args.rescale_actions  # MuJoCo writes "unbounded" as 1e10
+        self.low, self.high = nn.Buffer(low), nn.Buffer(high)
+        self.centre = nn.Buffer(torch.where(rescaled, (high + low) / 2, 0))
+        self.scale = nn.Buffer(torch.where(rescaled, (high - low) / 2, 1))
+
+    def normalise(self, obs: Tensor) -> Tensor:
+        return ((obs - self.obs_moments.mean) / (self.obs_moments.var + 1e-8).sqrt()).float().clamp(-10, 10)
+
+    def observe(self, obs: np.ndarray) -> Tensor:
+        """Add raw observations to the statistics, then normalise them."""
+        self.obs_moments.update(obs)
+        return self.normalise(torch.from_numpy(obs))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return (self.centre + self.scale * self.actor(self.normalise(obs.double()))).clamp(self.low, self.high)
+
+
+# The maths
+
+
+class RewardScaler(nn.Module):
+    """Divides each reward by the running standard deviation of the discounted return."""
+
+    def __init__(self, num_envs: int, gamma: float) -> None:
+        super().__init__()
+        self.moments, self.gamma = RunningMoments(), gamma
+        self.returns = nn.Buffer(torch.zeros(num_envs, dtype=torch.float64))
+
+    def forward(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
+        returns, variances = self.returns.numpy(), np.empty((len(rewards), 1))
+        for t in range(len(rewards)):
+            returns[:] = self.gamma * returns + rewards[t]
+            self.moments.update(returns)
+            variances[t] = self.moments.var.item()
+            returns[ended[t]] = 0
+        return (rewards / np.sqrt(variances + 1e-8)).clip(-10, 10)
+
+
+def compute_gae(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    ended: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """Advantages, [step, env]. Only termination removes the bootstrap; any episode end cuts the trace."""
+    advantages = rewards + gamma * np.where(terminated, 0, next_values) - values  # delta_t
+    decay = gamma * gae_lambda * ~ended
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]  # A_t = delta_t + gamma lambda A_t+1
+    return advantages
+
+
+def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
+    return (-0.5 * ((actions - mean) / log_std.exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+METRICS = ("policy_loss", "value_loss", "entropy", "old_approx_kl", "approx_kl", "clipfrac")
+
+
+def ppo_loss(agent: Agent, batch: dict[str, Tensor], args: Args) -> tuple[Tensor, Tensor]:
+    """The loss on a minibatch, and the METRICS."""
+    mean = agent.actor(batch["obs"])
+    mean = mean + batch["mean_noise"]  # this is RPO
+    log_ratio = gaussian_log_prob(batch["actions"], mean, agent.log_std) - batch["log_probs"]
+    ratio, advantages = log_ratio.exp(), batch["advantages"]
+    if args.norm_adv and len(advantages) > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
+
+    values = agent.critic(batch["obs"]).squeeze(-1)
+    errors = (values - batch["returns"]).square()
+    if args.clip_vloss:
+        clipped_values = batch["values"] + (values - batch["values"]).clamp(-args.clip_coef, args.clip_coef)
+        errors = torch.maximum(errors, (clipped_values - batch["returns"]).square())
+    value_loss = 0.5 * errors.mean()
+
+    entropy = (agent.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss
+    clipfrac = ((ratio - 1).abs() > args.clip_coef).float().mean()
+    metrics = policy_loss, value_loss, entropy, -log_ratio.mean(), (ratio - 1 - log_ratio).mean(), clipfrac
+    return loss, torch.stack(metrics).detach()
+
+
+class Adam(nn.Module):
+    """Gradient clipping and Adam (Kingma and Ba 2015). Unlike torch.optim's, it compiles into the loss's graph."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.first = nn.ParameterList(nn.Parameter(torch.zeros_like(p), requires_grad=False) for p in parameters)
+        self.second = nn.ParameterList(nn.Parameter(torch.zeros_like(p), requires_grad=False) for p in parameters)
+        self.steps, self.lr = nn.Buffer(torch.zeros((), dtype=torch.int64)), nn.Buffer(torch.zeros(()))
+
+    @torch.no_grad()
+    def step(self, parameters: list[nn.Parameter], grads: tuple[Tensor, ...], max_grad_norm: float) -> None:
+        norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
+        shrink = (max_grad_norm / (norm + 1e-6)).clamp(max=1)
+        self.steps.add_(1)
+        step_size, second_correction = self.lr / (1 - 0.9**self.steps), 1 / (1 - 0.999**self.steps)
+        for parameter, grad, first, second in zip(parameters, grads, self.first, self.second, strict=True):
+            first.lerp_(shrink * grad, 1 - 0.9)
+            second.lerp_((shrink * grad).square(), 1 - 0.999)
+            parameter.sub_(step_size * first / ((second * second_correction).sqrt() + 1e-5))
+
+
+def minibatch_step(agent: Agent, optimiser: Adam, batch: dict[str, Tensor], rows: Tensor, args: Args) -> Tensor:
+    """Loss, gradient, clipping and Adam: the one function that is compiled."""
+    loss, metrics = ppo_loss(agent, {name: column[rows] for name, column in batch.items()}, args)
+    parameters = list(agent.parameters())
+    optimiser.step(parameters, torch.autograd.grad(loss, parameters), args.max_grad_norm)
+    return metrics
+
+
+# Training
+
+
+@torch.inference_mode()
+def collect(envs: Envs, policy: Policy, obs: Tensor, std: Tensor, steps: int) -> tuple[dict[str, np.ndarray], Tensor]:
+    """A rollout of arrays [step, env, ...] with normalised observations, and the observation to go on from."""
+    actions = (torch.randn(steps, len(obs), len(std)) * std).numpy()  # the noise now, the mean below
+    observations, next_observations = np.empty((2, steps, *obs.shape), np.float32)
+    rewards, (terminated, ended) = np.empty((steps, len(obs))), np.empty((2, steps, len(obs)), bool)
+    centre, scale = policy.centre.numpy(), policy.scale.numpy()
+    for t in range(steps):
+        observations[t] = obs.numpy()
+        actions[t] += policy.actor(obs).numpy()
+        raw_obs, rewards[t], terminated[t], truncated = envs.step(centre + scale * actions[t])
+        obs = policy.observe(raw_obs)
+        next_observations[t], ended[t] = obs.numpy(), terminated[t] | truncated
+        if len(ids := ended[t].nonzero()[0]):
+            obs[ids] = policy.observe(envs.reset(ids))
+    rollout = {"obs": observations, "next_obs": next_observations, "actions": actions, "rewards": rewards}
+    return {**rollout, "terminated": terminated, "ended": ended}, obs
+
+
+@torch.no_grad()
+def make_batch(agent: Agent, rollout: dict[str, np.ndarray], args: Args) -> dict[str, Tensor]:
+    """Score a whole rollout at once, and flatten it to one row per transition."""
+    device = agent.log_std.device
+    obs, next_obs, actions = (torch.from_numpy(rollout[name]).to(device) for name in ("obs", "next_obs", "actions"))
+    values, next_values = (agent.critic(x).squeeze(-1).cpu().numpy() for x in (obs, next_obs))
+    advantages = compute_gae(
+        rollout["rewards"], values, next_values, rollout["terminated"], rollout["ended"], args.gamma, args.gae_lambda
+    )
+    log_probs = gaussian_log_prob(actions, agent.actor(obs), agent.log_std)
+    batch = {"obs": obs, "actions": actions, "log_probs": log_probs}
+    batch |= {"values": values, "advantages": advantages, "returns": advantages + values}
+    return {name: torch.as_tensor(x, dtype=torch.float32, device=device).flatten(0, 1) for name, x in batch.items()}
+
+
+def update(agent: Agent, optimiser: Adam, batch: dict[str, Tensor], step: Any, args: Args) -> dict[str, float]:
+    """Run the epochs with `step`, which is `minibatch_step` compiled or not, and return what to log."""
+    device, history = agent.log_std.device, []
+    for _ in range(args.update_epochs):
+        noise = torch.zeros(batch["actions"].shape)  # alpha 0 draws nothing, and so keeps PPO's random numbers
+        batch["mean_noise"] = (noise.uniform_(-args.rpo_alpha, args.rpo_alpha) if args.rpo_alpha else noise).to(device)
+        for rows in torch.randperm(args.batch_size).to(device).split(args.minibatch_size):
+            torch.compiler.cudagraph_mark_step_begin()
+            history.append(step(agent, optimiser, batch, rows, args).clone())  # a CUDA graph reuses its output
+        if args.target_kl is not None and history[-1][METRICS.index("approx_kl")] > args.target_kl:
+            break
+    metrics = dict(zip(METRICS, history[-1].tolist(), strict=True))
+    metrics["clipfrac"] = torch.stack(history)[:, METRICS.index("clipfrac")].mean().item()
+    finite = all(map(math.isfinite, metrics.values())) and all(p.isfinite().all() for p in agent.parameters())
+    require(finite, "the loss is no longer finite; the last good checkpoint is kept. Try a lower --learning-rate")
+    variance = batch["returns"].var().item()
+    metrics["explained_variance"] = 1 - batch["advantages"].var().item() / variance if variance else math.nan
+    return {f"losses/{name}": value for name, value in metrics.items()}
+
+
+def load_weights(module: nn.Module, arrays: dict[str, np.ndarray]) -> None:
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
+
+
+def prepare(args: Args) -> None:
+    """Check whatever would otherwise fail only once the work is done."""
+    args.check()
+    machine.choose_gl(args.capture_video, args.render)
+    torch.set_num_threads(1)
+    if args.export_onnx:
+        export.require_onnx()
+    if args.capture_video:
+        require(not args.render, "give --render or --capture-video, not both")
+        with export.checking_video():
+            envs = Envs(args, training=False, render_mode="rgb_array")
+            with closing(envs.sim):
+                envs.start()
+                require(np.ndim(envs.sim.render()) == 3, f"--capture-video: {args.env_id} renders no RGB frames")
+
+
+def train(args: Args) -> Path:
+    """Train, or continue `args.resume`, and return the run folder."""
+    prepare(args)
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+    compiled = args.compile and machine.can_compile()
+    step = machine.compile_torch(minibatch_step, device.type == "cuda") if compiled else minibatch_step
+    threads = max(1, min(machine.cores(), args.minibatch_size * args.hidden_size // 32768))  # small products gain none
+
+    envs = Envs(args, training=True)
+    agent = Agent(envs.obs_size, envs.space.low.size, args)
+    policy, scaler = Policy(envs.obs_size, envs.space, args), RewardScaler(args.num_envs, args.gamma)
+    optimiser = Adam(list(agent.to(device).parameters())).to(device)
+    modules = nn.ModuleDict({"agent": agent, "policy": policy, "scaler": scaler, "optimiser": optimiser})
+    policy.actor.load_state_dict(agent.actor.state_dict())
+    restored = False
+    if args.resume:
+        with run_folder.restoring(args.resume, "checkpoint") as saved:
+            load_weights(modules, saved["modules"])
+            obs, restored = torch.from_numpy(saved["obs"]), envs.restore(saved["envs"])
+            torch.set_rng_state(torch.from_numpy(saved["rng"]))
+        if not restored:
+            print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
+    if not restored:
+        obs = policy.observe(envs.start())
+        scaler.returns.zero_()
+
+    def save() -> None:
+        state = {"modules": modules.state_dict(), "envs": envs.state_dict(), "obs": obs, "rng": torch.get_rng_state()}
+        run.save(envs.steps, state, policy.state_dict())
+
+    def due(interval: int) -> bool:
+        return interval > 0 and envs.steps % interval < args.batch_size
+
+    def log_evaluation() -> float | None:
+        if not args.eval_episodes:
+            return None
+        videos = [run.folder / "videos" / f"step-{envs.steps}.mp4"] if args.capture_video else []
+        score = float(np.mean(play(policy, args, videos)))
+        run.logger.scalars(envs.steps, {"eval/episodic_return": score})
+        return score
+
+    total = args.num_iterations * args.batch_size
+    setup = {"device": str(device), "backend": envs.backend, "compiled": compiled, "time_limit": envs.time_limit}
+    with closing(envs.sim), run_folder.open_run(args, ALGORITHM, __file__, total, **setup) as run:
+        save()
+        while envs.steps < total and not run.stop_signal:
+            learning_rate = args.learning_rate * (1 - envs.steps / total if args.anneal_lr else 1)
+            optimiser.lr.fill_(learning_rate)
+            rollout, obs = collect(envs, policy, obs, agent.log_std.detach().exp().cpu(), args.num_steps)
+            rollout["rewards"] = scaler(rollout["rewards"], rollout["ended"])
+            torch.set_num_threads(threads)
+            metrics = update(agent, optimiser, make_batch(agent, rollout, args), step, args)
+            torch.set_num_threads(1)  # idle torch threads spin, and would take cores from the simulator
+            policy.actor.load_state_dict(agent.actor.state_dict())
+
+            for episode in envs.finished:
+                run.logger.episode(*episode)
+            envs.finished.clear()
+            metrics["charts/learning_rate"] = learning_rate
+            metrics["charts/nonfinite_resets"] = envs.nonfinite_resets
+            metrics["charts/SPS"] = int(envs.steps / run.logger.seconds())
+            run.logger.scalars(envs.steps, metrics)
+            run.logger.progress(envs.steps)
+            if due(args.eval_interval) and envs.steps < total:
+                log_evaluation()
+            if due(args.checkpoint_interval):
+                save()
+        save()
+        if envs.steps == total:
+            eval_return = log_evaluation()
+            if args.export_onnx:
+                export_onnx(policy, run.folder)
+            print(json.dumps(run.finish(total, eval_return)))
+    return run.folder
+
+
+@torch.inference_mode()
+def play(policy: Policy, args: Args, videos: list[Path]) -> list[float]:
+    """Returns of the mean action, with frozen statistics, on seeds of its own. The first episodes go to `videos`."""
+    envs = Envs(args, training=False, render_mode="human" if args.render else "rgb_array" if videos else None)
+    with closing(envs.sim):
+        for episode in range(args.eval_episodes):
+            obs = envs.reset(envs.ids)
+            with export.video(videos[episode], envs.fps) if episode < len(videos) else nullcontext() as add_frame:
+                while len(envs.finished) == episode:
+                    began = time.monotonic()
+                    obs = envs.step(policy(torch.from_numpy(obs)).numpy())[0]
+                    if add_frame:
+                        add_frame(envs.sim.render())
+                    if args.render:
+                        time.sleep(max(0, began + 1 / envs.fps - time.monotonic()))
+    return [episodic_return for _, episodic_return, _ in envs.finished]
+
+
+def export_onnx(policy: Policy, folder: Path) -> None:
+    mean, std = policy.obs_moments.mean.numpy(), policy.obs_moments.var.sqrt().numpy()
+    export.write_onnx(policy, np.random.default_rng(0).normal(mean, std, (64, len(mean))), folder / "policy.onnx")
+
+
+def load_policy(folder: str, args: Args) -> Policy:
+    with closing(make_env(args.env_id)) as env:
+        policy = Policy(gym.spaces.flatdim(env.observation_space), env.action_space, args)
+    with run_folder.restoring(folder, "policy") as saved:
+        load_weights(policy, saved)
+    return policy
+
+
+def evaluate(args: Args) -> dict[str, float]:
+    """Play the policy saved in `args.evaluate`."""
+    prepare(args)
+    folder = Path(str(args.evaluate))
+    policy = load_policy(str(folder), args)
+    if args.export_onnx:
+        export_onnx(policy, folder)
+    filmed = range(args.eval_episodes if args.capture_video else 0)
+    returns = play(policy, args, [folder / "videos" / f"eval-{episode}.mp4" for episode in filmed])
+    return {"eval_return": float(np.mean(returns)), "eval_return_std": float(np.std(returns)), "episodes": len(returns)}
+
+
+if __name__ == "__main__":
+    with short_errors():
+        arguments = parse_args()
+        if arguments.evaluate:
+            print(json.dumps(evaluate(arguments)))
+        else:
+            train(arguments)

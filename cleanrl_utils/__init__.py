@@ -1,0 +1,1 @@
+"""Plumbing that knows no algorithm, and the command-line tools."""

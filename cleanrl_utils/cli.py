@@ -1,0 +1,114 @@
+"""Reading a command line into a dataclass of flags."""
+
+import dataclasses
+import os
+import sys
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tyro
+
+from cleanrl_utils import run_folder
+from cleanrl_utils.errors import require
+
+T = TypeVar("T")
+Presets = Mapping[str, Mapping[str, Any]]  # name -> flag values; a later preset overrides an earlier one
+
+BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+# Flags that ask for something once. A later command on the same run does not inherit them.
+ONE_OFF = {"resume", "evaluate", "render"}
+# Flags that cannot change what is learnt, and so may differ from those that a run was started with.
+ADJUSTABLE = ONE_OFF | {
+    *("cuda", "compile", "torch_deterministic", "runs_dir", "track", "wandb_project_name", "wandb_entity"),
+    *("capture_video", "export_onnx", "eval_episodes", "eval_interval", "checkpoint_interval"),
+}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _plain_integer(text: str) -> str:
+    """`1e6` as `1000000`. What is not a whole number is left for the parser to refuse."""
+    try:
+        number = Decimal(text)
+        return str(int(number)) if number == number.to_integral_value() else text
+    except (InvalidOperation, OverflowError):
+        return text
+
+
+def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = None) -> tuple[T, set[str]]:
+    """Parse `argv`, also in the spellings `--env_id`, `--cuda False` and `1e6`. Also returns the names it gave."""
+    types = typing.get_type_hints(cls)
+    words: list[str] = []
+    given = set()
+    rest = list(argv)
+    while rest:
+        word = rest.pop(0)
+        head, equals, value = word.partition("=")
+        name = head.removeprefix("--").replace("-", "_")
+        negated = name not in types and types.get(name.removeprefix("no_")) is bool
+        name = name.removeprefix("no_") if negated else name
+        if not word.startswith("--") or name not in types:
+            words.append(word)
+            continue
+        given.add(name)
+        if types[name] is bool:
+            if not equals:
+                value = rest.pop(0) if rest and rest[0].lower() in BOOLEANS else "true"
+            require(value.lower() in BOOLEANS, f"{flag(name)} takes True or False, not {value!r}")
+            words.append(flag(name if BOOLEANS[value.lower()] != negated else f"no_{name}"))
+        elif types[name] in (int, int | None) and (equals or rest):
+            words += [flag(name), _plain_integer(value if equals else rest.pop(0))]
+        else:
+            words.append(flag(name) + equals + value)
+    return tyro.cli(cls, args=words, description=description), given
+
+
+def parse_args(
+    cls: type[T], argv: Sequence[str] | None, algorithm: str, presets: Callable[[T], Presets], description: str | None
+) -> T:
+    """A script's flags: the command line over the presets for a new run, or over the saved flags for an old one."""
+    parsed, names = parse_flags(cls, sys.argv[1:] if argv is None else argv, description)
+    flags = dict(vars(parsed))
+    given = {name: flags[name] for name in names}
+    require(not (flags["resume"] and flags["evaluate"]), "give --resume or --evaluate, not both")
+    require(flags["evaluate"] or not flags["render"], "--render shows a saved policy: add --evaluate RUN")
+
+    folder = flags["resume"] or flags["evaluate"]
+    if not folder and (found := run_folder.find(Path(flags["runs_dir"]), os.environ.get("CLEANRL_RUN_KEY"))):
+        if (found / "result.json").exists():
+            print(f"{found} is finished.")
+            sys.exit(0)
+        folder = given["resume"] = str(found)
+    if not folder:
+        for name, values in presets(parsed).items():
+            applied = {key: value for key, value in values.items() if key not in given}
+            print(f"{name}:", ", ".join(f"{key}={value}" for key, value in applied.items()) or "all overridden")
+            flags.update(applied)
+        return cls(**flags)
+
+    source = "--evaluate" if flags["evaluate"] else "--resume"
+    config = run_folder.read_config(Path(folder), source)
+    saved = {name: value for name, value in config["args"].items() if name not in ONE_OFF}
+    unknown = saved.keys() - {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    require(
+        config["algorithm"] == algorithm and not unknown,
+        f"{source} {folder} was written by another script ({config['script']}); use that one",
+    )
+    adjustable = ADJUSTABLE | {"total_timesteps"}
+    if flags["evaluate"]:
+        adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps"}
+        saved.update(track=False, capture_video=False, export_onnx=False)
+        saved["eval_episodes"] = saved["eval_episodes"] or flags["eval_episodes"]
+    for name in sorted((given.keys() & saved.keys()) - adjustable):
+        require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")
+    args = {**saved, **given}
+    require(
+        args["total_timesteps"] >= saved["total_timesteps"],
+        f"--total-timesteps can only extend a run: give at least {saved['total_timesteps']}",
+    )
+    return cls(**args)

@@ -1,0 +1,75 @@
+"""Writing a video or an ONNX file."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cleanrl_utils import storage
+from cleanrl_utils.errors import UserError, require_extra
+
+
+@contextmanager
+def video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yield a function that appends an RGB frame to an MP4. Frames stream to the encoder; none is kept in memory."""
+    import imageio.v2 as imageio
+
+    try:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    except OSError as error:
+        raise UserError(f"--capture-video cannot write {path} ({error.strerror}); copy the run elsewhere") from None
+    with imageio.get_writer(path, fps=fps, macro_block_size=2, ffmpeg_log_level="error") as writer:
+        yield writer.append_data  # type: ignore[attr-defined]
+
+
+@contextmanager
+def checking_video() -> Iterator[None]:
+    """Around a trial rendering. A missing GL library surfaces as almost any exception, so all are caught."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, UserError) and "GL" not in str(error):
+            raise
+        raise UserError(
+            f"--capture-video cannot render ({str(error)[:200]}). MuJoCo needs EGL: "
+            "`apt install libegl1 libgl1-mesa-dri`, and leave MUJOCO_GL unset"
+        ) from None
+
+
+def require_onnx() -> None:
+    require_extra("--export-onnx", "onnx", "onnx", "onnxscript", "onnxruntime")
+
+
+def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
+    """Export a torch module from `observation` to `action`, for any batch size.
+
+    The file is written only if onnxruntime gives the module's own actions on `observations` (two rows or more).
+    """
+    import onnxruntime
+    import torch
+
+    example = torch.as_tensor(observations, dtype=torch.float32)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            policy.eval(),
+            (example,),
+            input_names=["observation"],
+            output_names=["action"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto.SerializeToString()
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    (actions,) = session.run(None, {"observation": example.numpy()})
+    if not np.allclose(actions, policy(example).detach().numpy(), rtol=1e-3, atol=1e-4):
+        raise UserError("--export-onnx: onnxruntime disagrees with the policy; look for an operator that ONNX lacks")
+    with storage.replacing(path) as file:
+        file.write(model)

@@ -1,0 +1,117 @@
+"""Where a run's numbers go: the TensorBoard file, W&B and the console."""
+
+import math
+import os
+import statistics
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from cleanrl_utils.errors import UserError
+
+SECONDS_BETWEEN_LINES = 30  # when the output is a file, not a terminal
+
+
+def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
+    import wandb
+
+    args = config["args"]
+    for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        os.environ.setdefault(name, str(folder.resolve() / "wandb"))
+    try:
+        run = wandb.init(
+            project=args["wandb_project_name"],
+            entity=args["wandb_entity"],
+            name=folder.name,
+            id=config["run_id"],
+            resume="allow",
+            dir=folder,
+            tags=config["tags"],
+        )
+    except (wandb.Error, ValueError) as error:
+        raise UserError(f"--track: {error} Run `wandb login`, or set WANDB_MODE=offline") from None
+    run.config.update({**args, "backend": config.get("backend")}, allow_val_change=True)
+    run.define_metric("*", step_metric="global_step")
+    return run
+
+
+class Logger:
+    """Writes one event file per run. Given a checkpoint, it cuts the file back to that moment, so no step repeats."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], total_steps: int, checkpoint: dict[str, Any] | None):
+        from tensorboard.compat.proto import event_pb2
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self.wandb = start_wandb(folder, config) if config["args"]["track"] else None
+        fresh = {"file": f"events.out.tfevents.{int(time.time())}", "size": 0, "seconds": 0.0, "returns": []}
+        saved = checkpoint["log"] if checkpoint else fresh
+        step = checkpoint["step"] if checkpoint else 0
+        self.total_steps = total_steps
+        self.bar: tqdm | None = None
+        self.returns: deque[float] = deque(saved["returns"], maxlen=100)
+        self.started, self.last_line = time.monotonic() - saved["seconds"], -math.inf
+        self.event = event_pb2.Event
+        self.file = (folder / Path(saved["file"]).name).open("ab")
+        self.file.seek(self.file.truncate(min(saved["size"], self.file.tell())))
+        self.records = RecordWriter(self.file)
+        if self.file.tell():  # marks the pause, which readers leave out of the elapsed time
+            self._write(step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+            return
+        self._write(0, file_version="brain.Event:2")
+        table = "|param|value|\n|-|-|\n" + "\n".join(f"|{key}|{value}|" for key, value in config["args"].items())
+        text = {"dtype": "DT_STRING", "string_val": [table.encode()], "tensor_shape": {"dim": [{"size": 1}]}}
+        metadata = {"plugin_data": {"plugin_name": "text"}}
+        self._write(
+            0, summary={"value": [{"tag": "hyperparameters/text_summary", "tensor": text, "metadata": metadata}]}
+        )
+
+    def _write(self, step: int, **content: Any) -> None:
+        self.records.write(self.event(wall_time=time.time(), step=step, **content).SerializeToString())
+
+    def seconds(self) -> float:
+        """Time spent in this run, before and after any resume."""
+        return time.monotonic() - self.started
+
+    def train_return(self) -> float | None:
+        return statistics.fmean(self.returns) if self.returns else None
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._write(step, summary={"value": [{"tag": tag, "simple_value": float(x)} for tag, x in values.items()]})
+        if self.wandb:
+            self.wandb.log({**values, "global_step": step})
+
+    def episode(self, step: int, episodic_return: float, length: int) -> None:
+        self.returns.append(episodic_return)
+        self.scalars(step, {"charts/episodic_return": episodic_return, "charts/episodic_length": length})
+
+    def progress(self, step: int) -> None:
+        """Move the bar on a terminal. In a log file, print a plain line now and then."""
+        self.file.flush()
+        score = f"{self.train_return():.1f}" if self.returns else "none yet"
+        if sys.stderr.isatty():
+            if self.bar is None:  # made after the first update, so that compiling does not distort the time left
+                self.bar = tqdm(total=self.total_steps, initial=step, unit="step", unit_scale=True, dynamic_ncols=True)
+            self.bar.set_postfix_str(f"return {score}", refresh=False)
+            self.bar.update(step - self.bar.n)
+        elif time.monotonic() - self.last_line > SECONDS_BETWEEN_LINES or step >= self.total_steps:
+            self.last_line = time.monotonic()
+            print(f"global_step={step}, episodic_return={score}, SPS: {int(step / self.seconds())}", flush=True)
+
+    def state(self) -> dict[str, Any]:
+        """Put the log on disk, and return what a checkpoint needs in order to continue it."""
+        self.file.flush()
+        os.fsync(self.file.fileno())
+        name = Path(self.file.name).name
+        return {"file": name, "size": self.file.tell(), "seconds": self.seconds(), "returns": list(self.returns)}
+
+    def close(self) -> None:
+        self.file.close()
+        if self.bar is not None:
+            self.bar.close()
+        if self.wandb:
+            self.wandb.finish(exit_code=int(sys.exc_info()[0] is not None))
