@@ -1,7 +1,7 @@
 # Needs only make and Python 3.11 or 3.12. Poetry goes into .poetry, and the locked packages into .venv.
 PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && echo $$p && break; done)
-INSTALL = VIRTUAL_ENV="$(CURDIR)/.venv" POETRY_KEYRING_ENABLED=false .poetry/bin/poetry install --no-interaction
+INSTALL = VIRTUAL_ENV="$(CURDIR)/.venv" POETRY_KEYRING_ENABLED=false .poetry/bin/poetry install --compile --no-interaction
 
 .PHONY: train test test-slow docs speed
 

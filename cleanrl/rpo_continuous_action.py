@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cleanrl_utils import cli, export, machine, run_folder
+from cleanrl_utils import cli, export, machine, pools, run_folder
 from cleanrl_utils.errors import UserError, install_hint, require, short_errors
 
 ALGORITHM = "rpo"  # a run folder opens only in a script with the same value
@@ -52,7 +52,7 @@ class Args:
     wandb_project_name: str = "cleanRL"  # the W&B project
     wandb_entity: str | None = None  # the W&B team or user
     cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the minibatch step; turn off to use a debugger
+    compile: bool = True  # compile acting and the minibatch step; turn off to use a debugger
     torch_deterministic: bool = True  # make cuDNN deterministic
 
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs, if it has the task
@@ -136,20 +136,19 @@ def parse_args(argv: list[str] | None = None) -> Args:
 # Environments
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # next observation, reward, terminated, truncated
-DM_CONTROL_ID = re.compile(r"dm_control/(\w+)-(\w+)-v0")
 
 
 def make_env(env_id: str, render_mode: str | None = None) -> Any:
     """One Gymnasium env, with no time limit: `Envs` keeps that."""
     options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
-    retired = re.fullmatch(r"(\w+)-v[23]", env_id) and f"{env_id[:-1]}5" in gym.registry or env_id == "Pusher-v4"
+    retired = re.fullmatch(r"\w+-v[23]|Pusher-v4", env_id) and f"{env_id[:-1]}5" in gym.registry
     require(not retired, f"--env-id {env_id} is retired from Gymnasium; use {env_id[:-1]}5")
     try:
         if env_id.startswith("dm_control/"):
             import shimmy  # noqa: F401  (registers the ids)
 
             logging.getLogger("absl").setLevel(logging.ERROR)
-        if suite := DM_CONTROL_ID.fullmatch(env_id):  # lqr draws its springs when it is built: always draw the same
+        if suite := pools.DM_CONTROL_ID.fullmatch(env_id):  # "random" fixes the springs that lqr draws when built
             options.update(task_kwargs={"time_limit": math.inf, "random": 0}, render_kwargs={"camera_id": 0})
         env: Any = gym.make(env_id, max_episode_steps=-1, disable_env_checker=True, **options)
     except (gym.error.Error, ImportError) as error:
@@ -160,31 +159,22 @@ def make_env(env_id: str, render_mode: str | None = None) -> Any:
     return env
 
 
-def envpool_id(env_id: str) -> str | None:
-    """EnvPool's name for the same task, if it has it."""
-    import envpool
-
-    if suite := DM_CONTROL_ID.fullmatch(env_id):
-        name = "".join(word[:1].upper() + word[1:] for word in "_".join(suite.groups()).split("_")) + "-v1"
-    elif env_id in gym.registry and str(gym.spec(env_id).entry_point).startswith("gymnasium.envs."):
-        name = env_id
-    else:
-        return None
-    return name if name in envpool.list_all_envs() else None
-
-
 class GymnasiumSim:
     """Gymnasium envs stepped in turn. An episode is its seed and its actions, so replaying those restores it."""
 
-    def __init__(self, envs: list[Any]) -> None:
-        self.envs, self.observation_space, self.action_space = envs, envs[0].observation_space, envs[0].action_space
+    def __init__(self, envs: list[Any], keys: list[str] | None) -> None:
+        self.envs, self.keys, self.space = envs, keys, envs[0].observation_space
         self.actions: list[list[np.ndarray]] = [[] for _ in envs]
+
+    def flatten(self, obs: Any) -> Any:
+        if self.keys:  # the same as Gymnasium's flattening, and quicker
+            return np.concatenate([obs[key] for key in self.keys], axis=None)
+        return gym.spaces.flatten(self.space, obs)
 
     def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
         for i in ids:
             self.actions[i] = []
-        starts = [self.envs[i].reset(seed=seed)[0] for i, seed in zip(ids, seeds, strict=True)]
-        return np.array([gym.spaces.flatten(self.observation_space, obs) for obs in starts], np.float64)
+        return np.array([self.flatten(self.envs[i].reset(seed=x)[0]) for i, x in zip(ids, seeds, strict=True)], float)
 
     def step_one(self, i: int, action: np.ndarray) -> tuple[Any, float, bool, bool]:
         self.actions[i].append(action.copy())
@@ -193,11 +183,12 @@ class GymnasiumSim:
         except RuntimeError as error:
             if type(error).__name__ != "PhysicsError":  # dm_control's way to report a NaN state
                 raise
-            return np.full(gym.spaces.flatdim(self.observation_space), np.nan), np.nan, False, False
-        return gym.spaces.flatten(self.observation_space, obs), reward, terminated, truncated
+            return np.full(gym.spaces.flatdim(self.space), np.nan), np.nan, False, False
+        return self.flatten(obs), reward, terminated, truncated
 
     def step(self, actions: np.ndarray) -> Step:
-        obs, rewards, terminated, truncated = zip(*map(self.step_one, range(len(actions)), actions), strict=True)
+        steps = [self.step_one(i, actions[i]) for i in range(len(actions))]
+        obs, rewards, terminated, truncated = zip(*steps, strict=True)
         return np.array(obs, float), np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
 
     def render(self) -> np.ndarray:
@@ -211,22 +202,17 @@ class GymnasiumSim:
 class EnvPoolSim:
     """EnvPool's threads, giving Gymnasium's observation vector. Resets are explicit, so no step is a reset."""
 
-    def __init__(self, name: str, keys: list[str] | None, time_limit: int, render_mode: str | None) -> None:
-        self.keys = keys  # EnvPool has them in another order, and pads some tasks with those of their siblings
-        # One step beyond our own limit, because EnvPool hides a termination that falls on its last step.
-        self.options = {"task_id": name, "max_episode_steps": time_limit + 1, "render_mode": render_mode}
+    def __init__(self, env_id: str, keys: list[str] | None, **options: Any) -> None:
+        self.env_id, self.keys, self.options = env_id, keys, options
         self.pool: Any = None
 
     def flatten(self, obs: Any) -> np.ndarray:
-        parts = [obs[key] for key in self.keys] if self.keys else [obs]
-        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=np.float64)
+        parts = [obs[key] for key in self.keys] if self.keys else [obs]  # EnvPool has more keys, in another order
+        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=float)
 
     def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
         if self.pool is None:  # a pool takes seeds only when it is made, and the first reset is of every env
-            import envpool
-
-            threads = min(len(ids), machine.cores())
-            self.pool = envpool.make_gymnasium(**self.options, num_envs=len(ids), num_threads=threads, env_seed=seeds)
+            self.pool = pools.make(self.env_id, seeds, **self.options)
         obs, info = self.pool.reset(ids.astype(np.int32))
         return self.flatten(obs)[np.argsort(info["env_id"])]
 
@@ -246,12 +232,12 @@ class Envs:
 
     def __init__(self, args: Args, training: bool, render_mode: str | None = None) -> None:
         count = args.num_envs if training else 1
-        pooled = args.env_backend == "envpool" or (args.env_backend == "auto" and count > 1)
-        pool_id = envpool_id(args.env_id) if pooled else None
-        require(pool_id or args.env_backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
-        require(not pool_id or render_mode != "human", "--render needs --env-backend gymnasium")
-        env = make_env(args.env_id, None if pool_id else render_mode)
-        self.space, self.backend = env.action_space, "envpool" if pool_id else "gymnasium"
+        wanted = args.env_backend == "envpool" or (args.env_backend == "auto" and count > 1)
+        pooled = wanted and pools.task_name(args.env_id) is not None
+        env = make_env(args.env_id, None if pooled else render_mode)
+        require(pooled or args.env_backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
+        require(not pooled or render_mode != "human", "--render needs --env-backend gymnasium")
+        self.space, self.backend = env.action_space, "envpool" if pooled else "gymnasium"
         require(isinstance(self.space, gym.spaces.Box), f"--env-id {args.env_id} has actions {self.space}; use a Box")
         require(env.observation_space.is_np_flattenable, f"--env-id {args.env_id} must observe a Box or a Dict of them")
         self.obs_size = gym.spaces.flatdim(env.observation_space)
@@ -259,17 +245,18 @@ class Envs:
         self.fps = 1 / env.unwrapped.dt if hasattr(env.unwrapped, "dt") else env.metadata.get("render_fps", 30)
         floats = 4 * self.obs_size + 4 * self.space.low.size + 4 * args.hidden_size
         machine.require_memory(4 * floats * count * args.num_steps, "a rollout", "--num-envs or --num-steps")
+        parts = env.observation_space.spaces if isinstance(env.observation_space, gym.spaces.Dict) else {}
+        keys = list(parts) if all(isinstance(part, gym.spaces.Box) for part in parts.values()) else None
         self.sim: GymnasiumSim | EnvPoolSim
-        if pool_id:
-            keys = list(env.observation_space) if isinstance(env.observation_space, gym.spaces.Dict) else None
-            self.sim = EnvPoolSim(pool_id, keys, self.time_limit, render_mode)
+        if pooled:  # its limit lies beyond ours, because it hides a termination that falls on its last step
+            self.sim = EnvPoolSim(args.env_id, keys, max_episode_steps=self.time_limit + 1, render_mode=render_mode)
             env.close()
         else:
-            self.sim = GymnasiumSim([env, *(make_env(args.env_id) for _ in range(count - 1))])
+            self.sim = GymnasiumSim([env, *(make_env(args.env_id) for _ in range(count - 1))], keys)
         self.entropy, self.stagger, self.ids = (args.seed, int(training)), args.stagger, np.arange(count)
         self.obs, self.returns = np.zeros((count, self.obs_size)), np.zeros(count)
         self.episodes, self.lengths, self.limits = np.zeros((3, count), np.int64)
-        self.steps = self.nonfinite_resets = 0
+        self.steps, self.nonfinite_resets, self.shape = 0, 0, (count, *self.space.shape)
         self.finished: list[tuple[int, float, int]] = []  # (transition, return, length), until the caller takes them
 
     def seeds(self, ids: np.ndarray) -> list[int]:
@@ -277,37 +264,34 @@ class Envs:
         sequences = (np.random.SeedSequence((*self.entropy, i, self.episodes[i])) for i in ids)
         return [int(sequence.generate_state(1)[0]) >> 1 for sequence in sequences]
 
-    def start(self) -> np.ndarray:
-        obs = self.reset(self.ids)
+    def start(self) -> None:
+        self.reset(self.ids)
         if self.stagger:
             self.limits[:] = np.ceil(self.time_limit * (self.ids + 1) / len(self.ids))
-        return obs
 
-    def reset(self, ids: np.ndarray) -> np.ndarray:
+    def reset(self, ids: np.ndarray) -> None:
         self.episodes[ids] += 1
         self.returns[ids], self.lengths[ids], self.limits[ids] = 0, 0, self.time_limit
-        self.obs[ids] = obs = self.sim.reset(ids, self.seeds(ids))
-        require(np.isfinite(obs).all(), "--env-id: the env's reset() gave a NaN or infinite observation; fix the env")
-        return obs
+        self.obs[ids] = self.sim.reset(ids, self.seeds(ids))
+        require(np.isfinite(self.obs).all(), "--env-id: the env's reset() gave a NaN or infinite observation")
 
-    def step(self, actions: np.ndarray) -> Step:
-        """Step every env. Where an episode ends, the observation is its true last one."""
-        actions = actions.reshape(-1, *self.space.shape).astype(self.space.dtype)
-        obs, rewards, terminated, truncated = self.sim.step(actions.clip(self.space.low, self.space.high))
-        if not math.isfinite(obs.sum() + rewards.sum()):  # the physics blew up: cut the episode at its last good state
-            broken = ~np.isfinite(obs.sum(1) + rewards)
+    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Rewards, and which envs terminated and which ended in any way. `obs` is then their true last observation."""
+        obs, rewards, terminated, truncated = self.sim.step(actions.astype(self.space.dtype).reshape(self.shape))
+        if not math.isfinite(np.vdot(obs, obs) + np.vdot(rewards, rewards)):  # cut the episode at its last good state
+            broken = ~np.isfinite(np.square(obs).sum(1) + np.square(rewards))
             obs[broken], rewards[broken] = self.obs[broken], 0
             terminated, truncated = terminated & ~broken, truncated | broken
             self.nonfinite_resets += int(broken.sum())
         self.obs[:] = obs
         self.returns += rewards
         self.lengths += 1
-        ended, cut = terminated | truncated, self.lengths >= self.limits
-        for i in (ended | cut).nonzero()[0]:
-            if ended[i] or self.limits[i] == self.time_limit:  # a staggered start is not a whole episode
-                self.finished.append((self.steps + int(i) + 1, float(self.returns[i]), int(self.lengths[i])))
+        ended = terminated | truncated | (self.lengths >= self.limits)
+        for i in ended.nonzero()[0].tolist():
+            if terminated[i] or truncated[i] or self.limits[i] == self.time_limit:  # a staggered start is no episode
+                self.finished.append((self.steps + i + 1, float(self.returns[i]), int(self.lengths[i])))
         self.steps += len(obs)
-        return obs, rewards, terminated, truncated | cut
+        return rewards, terminated, ended
 
     def state_dict(self) -> dict[str, Any]:
         names = ("obs", "returns", "episodes", "lengths", "limits", "steps", "nonfinite_resets")
@@ -329,23 +313,12 @@ class Envs:
 # Networks
 
 
-class RunningMoments(nn.Module):
-    """Mean and variance of all rows seen, merged batch by batch in float64 (Chan, Golub and LeVeque 1979)."""
-
-    def __init__(self, *shape: int) -> None:
-        super().__init__()
-        self.mean = nn.Buffer(torch.zeros(shape, dtype=torch.float64))
-        self.var = nn.Buffer(torch.ones(shape, dtype=torch.float64))
-        self.count = nn.Buffer(torch.tensor(1e-4, dtype=torch.float64))
-
-    def update(self, batch: np.ndarray) -> None:
-        mean, var, count = self.mean.numpy(), self.var.numpy(), self.count.numpy()  # views: NumPy is quicker here
-        old, new = float(count), len(batch)
-        batch_mean = batch.sum(0) / new
-        delta, squares = batch_mean - mean, np.square(batch - batch_mean).sum(0)
-        count[...] = total = old + new
-        mean += delta * (new / total)
-        var[...] = (old * var + squares + delta * delta * (old * new / total)) / total
+def merge_moments(mean: Any, var: Any, count: Any, batch: Any) -> tuple[Any, Any, Any]:
+    """Add rows to a running mean and variance (Chan, Golub and LeVeque 1979). For arrays or tensors, in float64."""
+    total, batch_mean = count + len(batch), batch.sum(0) / len(batch)
+    delta, squares = batch_mean - mean, ((batch - batch_mean) ** 2).sum(0)
+    share = len(batch) / total
+    return mean + delta * share, (count * var + squares + delta**2 * count * share) / total, total
 
 
 def mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
@@ -371,45 +344,50 @@ class Policy(nn.Module):
 
     def __init__(self, obs_size: int, space: gym.spaces.Box, args: Args) -> None:
         super().__init__()
-        self.obs_moments = RunningMoments(obs_size)
         self.actor = mlp(obs_size, args.hidden_size, space.low.size, output_gain=0.01).requires_grad_(False)
-        low, high = (torch.tensor(bound.ravel(), dtype=torch.float32) for bound in (space.low, space.high))
+        self.mean, self.var = nn.Buffer(torch.zeros(obs_size).double()), nn.Buffer(torch.ones(obs_size).double())
+        self.count = nn.Buffer(torch.tensor([1e-4], dtype=torch.float64))
+        low, high = (torch.tensor(bound.ravel(), dtype=torch.float64) for bound in (space.low, space.high))
         rescaled = (high - low < 1e9) & args.rescale_actions  # MuJoCo writes "unbounded" as 1e10
         self.low, self.high = nn.Buffer(low), nn.Buffer(high)
         self.centre = nn.Buffer(torch.where(rescaled, (high + low) / 2, 0))
         self.scale = nn.Buffer(torch.where(rescaled, (high - low) / 2, 1))
 
     def normalise(self, obs: Tensor) -> Tensor:
-        return ((obs - self.obs_moments.mean) / (self.obs_moments.var + 1e-8).sqrt()).float().clamp(-10, 10)
+        return ((obs - self.mean) / (self.var + 1e-8).sqrt()).float().clamp(-10, 10)
 
-    def observe(self, obs: np.ndarray) -> Tensor:
+    def observe(self, obs: Tensor) -> Tensor:
         """Add raw observations to the statistics, then normalise them."""
-        self.obs_moments.update(obs)
-        return self.normalise(torch.from_numpy(obs))
+        moments = self.mean, self.var, self.count
+        for old, new in zip(moments, merge_moments(*moments, obs), strict=True):
+            old.copy_(new)
+        return self.normalise(obs)
+
+    def bound(self, actions: Tensor) -> Tensor:
+        return (self.centre + self.scale * actions).clamp(self.low, self.high)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return (self.centre + self.scale * self.actor(self.normalise(obs.double()))).clamp(self.low, self.high)
+        return self.bound(self.actor(self.normalise(obs))).to(obs.dtype)
+
+
+def act(policy: Policy, raw_obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """A training step's normalised observation, its sampled action, and that action within the env's bounds."""
+    obs = policy.observe(raw_obs)
+    actions = policy.actor(obs) + noise
+    return obs, actions, policy.bound(actions)
 
 
 # The maths
 
 
-class RewardScaler(nn.Module):
-    """Divides each reward by the running standard deviation of the discounted return."""
-
-    def __init__(self, num_envs: int, gamma: float) -> None:
-        super().__init__()
-        self.moments, self.gamma = RunningMoments(), gamma
-        self.returns = nn.Buffer(torch.zeros(num_envs, dtype=torch.float64))
-
-    def forward(self, rewards: np.ndarray, ended: np.ndarray) -> np.ndarray:
-        returns, variances = self.returns.numpy(), np.empty((len(rewards), 1))
-        for t in range(len(rewards)):
-            returns[:] = self.gamma * returns + rewards[t]
-            self.moments.update(returns)
-            variances[t] = self.moments.var.item()
-            returns[ended[t]] = 0
-        return (rewards / np.sqrt(variances + 1e-8)).clip(-10, 10)
+def scale_rewards(rewards: np.ndarray, ended: np.ndarray, state: dict[str, Any], gamma: float) -> np.ndarray:
+    """Divide rewards [step, env] by the running standard deviation of the discounted return. Updates `state`."""
+    variances = np.empty((len(rewards), 1))
+    for t in range(len(rewards)):
+        state["returns"] = gamma * state["returns"] + rewards[t]
+        state["moments"] = _, variances[t], _ = merge_moments(*state["moments"], state["returns"])
+        state["returns"][ended[t]] = 0
+    return (rewards / np.sqrt(variances + 1e-8)).clip(-10, 10)
 
 
 def compute_gae(
@@ -483,7 +461,7 @@ class Adam(nn.Module):
 
 
 def minibatch_step(agent: Agent, optimiser: Adam, batch: dict[str, Tensor], rows: Tensor, args: Args) -> Tensor:
-    """Loss, gradient, clipping and Adam: the one function that is compiled."""
+    """Loss, gradient, clipping and Adam, which compile into one graph."""
     loss, metrics = ppo_loss(agent, {name: column[rows] for name, column in batch.items()}, args)
     parameters = list(agent.parameters())
     optimiser.step(parameters, torch.autograd.grad(loss, parameters), args.max_grad_norm)
@@ -493,23 +471,23 @@ def minibatch_step(agent: Agent, optimiser: Adam, batch: dict[str, Tensor], rows
 # Training
 
 
-@torch.inference_mode()
-def collect(envs: Envs, policy: Policy, obs: Tensor, std: Tensor, steps: int) -> tuple[dict[str, np.ndarray], Tensor]:
-    """A rollout of arrays [step, env, ...] with normalised observations, and the observation to go on from."""
-    actions = (torch.randn(steps, len(obs), len(std)) * std).numpy()  # the noise now, the mean below
-    observations, next_observations = np.empty((2, steps, *obs.shape), np.float32)
-    rewards, (terminated, ended) = np.empty((steps, len(obs))), np.empty((2, steps, len(obs)), bool)
-    centre, scale = policy.centre.numpy(), policy.scale.numpy()
-    for t in range(steps):
-        observations[t] = obs.numpy()
-        actions[t] += policy.actor(obs).numpy()
-        raw_obs, rewards[t], terminated[t], truncated = envs.step(centre + scale * actions[t])
-        obs = policy.observe(raw_obs)
-        next_observations[t], ended[t] = obs.numpy(), terminated[t] | truncated
-        if len(ids := ended[t].nonzero()[0]):
-            obs[ids] = policy.observe(envs.reset(ids))
-    rollout = {"obs": observations, "next_obs": next_observations, "actions": actions, "rewards": rewards}
-    return {**rollout, "terminated": terminated, "ended": ended}, obs
+@torch.no_grad()
+def collect(envs: Envs, policy: Policy, std: Tensor, steps: int, act: Any = act) -> dict[str, np.ndarray]:
+    """A rollout of arrays [step, env, ...], with normalised observations and unclipped actions."""
+    raw_obs, rows, last_obs = torch.from_numpy(envs.obs), [], []  # raw_obs shares its memory with envs.obs
+    for noise in torch.randn(steps, len(raw_obs), len(std)) * std:
+        obs, actions, bounded_actions = act(policy, raw_obs, noise)
+        rewards, terminated, ended = envs.step(bounded_actions.numpy())
+        rows.append((obs, actions, rewards, terminated, ended))
+        if len(ids := ended.nonzero()[0]):
+            last_obs.append(policy.observe(raw_obs[ids]))
+            envs.reset(ids)
+    columns = zip(("obs", "actions", "rewards", "terminated", "ended"), zip(*rows, strict=True), strict=True)
+    rollout = {name: torch.stack(x).numpy() if torch.is_tensor(x[0]) else np.array(x) for name, x in columns}
+    rollout["next_obs"] = np.concatenate([rollout["obs"][1:], policy.normalise(raw_obs)[None].numpy()])
+    if last_obs:
+        rollout["next_obs"][rollout["ended"]] = torch.cat(last_obs).numpy()
+    return rollout
 
 
 @torch.no_grad()
@@ -577,29 +555,31 @@ def train(args: Args) -> Path:
     device = torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
     compiled = args.compile and machine.can_compile()
     step = machine.compile_torch(minibatch_step, device.type == "cuda") if compiled else minibatch_step
+    sample = machine.compile_torch_once(act) if compiled else act
     threads = max(1, min(machine.cores(), args.minibatch_size * args.hidden_size // 32768))  # small products gain none
 
     envs = Envs(args, training=True)
     agent = Agent(envs.obs_size, envs.space.low.size, args)
-    policy, scaler = Policy(envs.obs_size, envs.space, args), RewardScaler(args.num_envs, args.gamma)
-    optimiser = Adam(list(agent.to(device).parameters())).to(device)
-    modules = nn.ModuleDict({"agent": agent, "policy": policy, "scaler": scaler, "optimiser": optimiser})
+    policy = Policy(envs.obs_size, envs.space, args)
     policy.actor.load_state_dict(agent.actor.state_dict())
-    restored = False
+    optimiser = Adam(list(agent.to(device).parameters())).to(device)
+    modules = nn.ModuleDict({"agent": agent, "policy": policy, "optimiser": optimiser})
+    scaler = {"returns": np.zeros(args.num_envs), "moments": (0.0, 1.0, 1e-4)}
     if args.resume:
         with run_folder.restoring(args.resume, "checkpoint") as saved:
             load_weights(modules, saved["modules"])
-            obs, restored = torch.from_numpy(saved["obs"]), envs.restore(saved["envs"])
             torch.set_rng_state(torch.from_numpy(saved["rng"]))
-        if not restored:
-            print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
-    if not restored:
-        obs = policy.observe(envs.start())
-        scaler.returns.zero_()
+            scaler = saved["scaler"]
+            if not envs.restore(saved["envs"]):
+                print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
+                scaler["returns"] = np.zeros(args.num_envs)
+                envs.start()
+    else:
+        envs.start()
 
     def save() -> None:
-        state = {"modules": modules.state_dict(), "envs": envs.state_dict(), "obs": obs, "rng": torch.get_rng_state()}
-        run.save(envs.steps, state, policy.state_dict())
+        state = {"modules": modules.state_dict(), "scaler": scaler, "envs": envs.state_dict()}
+        run.save(envs.steps, {**state, "rng": torch.get_rng_state()}, policy.state_dict())
 
     def due(interval: int) -> bool:
         return interval > 0 and envs.steps % interval < args.batch_size
@@ -619,8 +599,8 @@ def train(args: Args) -> Path:
         while envs.steps < total and not run.stop_signal:
             learning_rate = args.learning_rate * (1 - envs.steps / total if args.anneal_lr else 1)
             optimiser.lr.fill_(learning_rate)
-            rollout, obs = collect(envs, policy, obs, agent.log_std.detach().exp().cpu(), args.num_steps)
-            rollout["rewards"] = scaler(rollout["rewards"], rollout["ended"])
+            rollout = collect(envs, policy, agent.log_std.detach().exp().cpu(), args.num_steps, sample)
+            rollout["rewards"] = scale_rewards(rollout["rewards"], rollout["ended"], scaler, args.gamma)
             torch.set_num_threads(threads)
             metrics = update(agent, optimiser, make_batch(agent, rollout, args), step, args)
             torch.set_num_threads(1)  # idle torch threads spin, and would take cores from the simulator
@@ -647,17 +627,17 @@ def train(args: Args) -> Path:
     return run.folder
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def play(policy: Policy, args: Args, videos: list[Path]) -> list[float]:
     """Returns of the mean action, with frozen statistics, on seeds of its own. The first episodes go to `videos`."""
     envs = Envs(args, training=False, render_mode="human" if args.render else "rgb_array" if videos else None)
     with closing(envs.sim):
         for episode in range(args.eval_episodes):
-            obs = envs.reset(envs.ids)
+            envs.reset(envs.ids)
             with export.video(videos[episode], envs.fps) if episode < len(videos) else nullcontext() as add_frame:
                 while len(envs.finished) == episode:
                     began = time.monotonic()
-                    obs = envs.step(policy(torch.from_numpy(obs)).numpy())[0]
+                    envs.step(policy(torch.from_numpy(envs.obs)).numpy())
                     if add_frame:
                         add_frame(envs.sim.render())
                     if args.render:
@@ -666,7 +646,7 @@ def play(policy: Policy, args: Args, videos: list[Path]) -> list[float]:
 
 
 def export_onnx(policy: Policy, folder: Path) -> None:
-    mean, std = policy.obs_moments.mean.numpy(), policy.obs_moments.var.sqrt().numpy()
+    mean, std = policy.mean.numpy(), policy.var.sqrt().numpy()
     export.write_onnx(policy, np.random.default_rng(0).normal(mean, std, (64, len(mean))), folder / "policy.onnx")
 
 

@@ -43,7 +43,7 @@ def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
 class Logger:
     """Writes one event file per run. Given a checkpoint, it cuts the file back to that moment, so no step repeats."""
 
-    def __init__(self, folder: Path, config: dict[str, Any], total_steps: int, checkpoint: dict[str, Any] | None):
+    def __init__(self, folder: Path, config: dict[str, Any], total_steps: int, checkpoint: dict | None) -> None:
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 

@@ -6,6 +6,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -53,17 +54,48 @@ def can_compile() -> bool:
     return False
 
 
-def compile_torch(function: F, cuda: bool) -> F:
-    """Compile `function`, with any `torch.autograd.grad` in it, as one graph that is kept on disk between runs."""
+def _set_up_compiler() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleanrl-fast", "torch")
-    try:
+    with suppress(OSError):  # with a read-only home, torch falls back on the temporary folder
         cache.mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
-    except OSError:
-        pass  # a read-only home: torch falls back on the temporary folder
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # each worker process would hold its own torch
 
     import torch._dynamo
 
     torch._dynamo.config.trace_autograd_ops = True
+
+
+def compile_torch(function: F, cuda: bool) -> F:
+    """Compile `function`, with any `torch.autograd.grad` in it, as one graph that is kept on disk between runs."""
+    import torch
+
+    _set_up_compiler()
     return cast(F, torch.compile(function, dynamic=False, mode="reduce-overhead" if cuda else None))
+
+
+def compile_torch_once(function: F) -> F:
+    """Compile a small CPU function for the arguments of its first call, and never check them again.
+
+    torch.compile's checks on each call cost more than a small network does. Later calls must pass tensors of the
+    same shapes and the same modules, and only tensors' contents may change: any Python value is frozen.
+    """
+    import torch
+
+    _set_up_compiler()
+    compiled: Any = None
+
+    def call(*args: Any) -> Any:
+        nonlocal compiled
+        if compiled is None:
+            options = {"post_grad_fusion_options": {"decompose_mm_pass": {}}}  # one row needs no BLAS call
+            traced: Any = torch.compile(function, dynamic=False, fullgraph=True, options=options)
+            try:
+                compiled = traced.aot_compile((args, {}))
+                compiled.disable_guard_check()
+            except (RuntimeError, AttributeError) as error:  # an edited function may need a graph break
+                print(f"{function.__name__} is not one graph ({type(error).__name__}): slower.", file=sys.stderr)
+                compiled = torch.compile(function, dynamic=False)
+        return compiled(*args)
+
+    return cast(F, call)

@@ -1,0 +1,59 @@
+"""EnvPool for torch scripts: its names for tasks, and pools that load neither JAX nor needless textures."""
+
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from cleanrl_utils import machine
+
+DM_CONTROL_ID = re.compile(r"dm_control/(\w+)-(\w+)-v0")
+
+
+@contextmanager
+def _envpool() -> Iterator[Any]:
+    """Import envpool with JAX hidden. It would import JAX whenever that is installed, for an interface we don't use."""
+    hide = "jax" not in sys.modules
+    if hide:
+        sys.modules["jax"] = None  # type: ignore[assignment]
+    try:
+        import envpool
+
+        yield envpool
+    finally:
+        if hide:
+            del sys.modules["jax"]
+
+
+def task_name(env_id: str) -> str | None:
+    """EnvPool's name for a Gymnasium or dm_control id, if it has that task."""
+    if suite := DM_CONTROL_ID.fullmatch(env_id):
+        name = "".join(word[:1].upper() + word[1:] for word in "_".join(suite.groups()).split("_")) + "-v1"
+    elif env_id in gym.registry and str(gym.spec(env_id).entry_point).startswith("gymnasium.envs."):
+        name = env_id
+    else:
+        return None
+    with _envpool() as envpool:
+        return name if name in envpool.list_all_envs() else None
+
+
+def make(env_id: str, seeds: list[int], **options: Any) -> Any:
+    """A pool of one env per seed."""
+    with _envpool() as envpool, tempfile.TemporaryDirectory() as assets:
+        if DM_CONTROL_ID.fullmatch(env_id) and not options.get("render_mode"):
+            # Each env holds its own 12 MB picture of the sky. A tiny one leaves the physics as it is.
+            models = Path(assets, "mujoco/assets_dmc")
+            shutil.copytree(Path(envpool.registration.base_path, "mujoco/assets_dmc"), models)
+            sky = models / "common/skybox.xml"
+            sky.write_text(sky.read_text().replace('"800"', '"8"'))
+            options["base_path"] = assets
+        threads = min(len(seeds), machine.cores())
+        return envpool.make_gymnasium(
+            task_name(env_id), num_envs=len(seeds), num_threads=threads, env_seed=seeds, **options
+        )
