@@ -1,0 +1,138 @@
+"""What speed.py runs beside the scripts: a peer's PPO, or the bare simulator, with the settings of RPO's flags.
+
+    python benchmark/peers.py sb3|sbx|simulator SETTINGS_JSON
+
+The last line of output lists (unix time, transitions so far) at the end of each iteration.
+"""
+
+import json
+import math
+import sys
+import time
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from cleanrl_utils import machine, pools
+
+Marks = list[tuple[float, int]]
+
+
+def make_simulator(args: SimpleNamespace) -> Any:
+    """The same simulator that the script would choose."""
+    if args.num_envs > 1:
+        return pools.make(args.env_id, list(range(args.num_envs)))
+    import shimmy  # noqa: F401  (registers dm_control's ids)
+
+    return gym.make(args.env_id, disable_env_checker=True)
+
+
+def run_simulator(args: SimpleNamespace) -> Marks:
+    """Steps alone, with the clipped Gaussian actions of an untrained policy."""
+    env, rng, marks = make_simulator(args), np.random.default_rng(0), []
+    shape = (args.num_steps, *([args.num_envs] if args.num_envs > 1 else []), *env.action_space.shape)
+    env.reset()
+    for iteration in range(1, args.num_iterations + 1):
+        for action in rng.normal(0, args.initial_std, shape).clip(env.action_space.low, env.action_space.high):
+            _, _, terminated, truncated, _ = env.step(action)
+            if args.num_envs == 1 and (terminated or truncated):
+                env.reset()
+        marks.append((time.time(), iteration * args.batch_size))
+    return marks
+
+
+def pool_as_vec_env(pool: Any) -> Any:
+    """An EnvPool behind Stable-Baselines3's interface, so that the peers get the fast simulator too."""
+    from stable_baselines3.common.vec_env import VecEnv
+
+    def flatten(obs: Any) -> np.ndarray:
+        parts = obs.values() if isinstance(obs, dict) else [obs]
+        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
+
+    class PoolVecEnv(VecEnv):
+        def reset(self) -> np.ndarray:
+            return flatten(pool.reset()[0])
+
+        def step_async(self, actions: np.ndarray) -> None:
+            pool.send(actions)
+
+        def step_wait(self) -> Any:
+            obs, rewards, terminated, truncated, _ = pool.recv()
+            obs, ended = flatten(obs), terminated | truncated
+            infos: list[dict[str, Any]] = [{} for _ in obs]
+            for i in ended.nonzero()[0]:
+                infos[i] = {"terminal_observation": obs[i].copy(), "TimeLimit.truncated": truncated[i]}
+            if ended.any():
+                obs[ended] = flatten(pool.reset(ended.nonzero()[0].astype(np.int32))[0])
+            return obs, rewards, ended, infos
+
+        def unused(self, *args: Any, **kwargs: Any) -> Any:
+            return [None] * len(pool)
+
+        close = get_attr = set_attr = env_method = env_is_wrapped = unused
+
+    space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(pool.observation_space),), np.float64)
+    return PoolVecEnv(len(pool), space, pool.action_space)
+
+
+def run_peer(library: str, args: SimpleNamespace) -> Marks:
+    import torch
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    marks: Marks = []
+
+    class Stopwatch(BaseCallback):
+        def _on_step(self) -> bool:
+            return True
+
+        def _on_rollout_start(self) -> None:
+            if self.model.num_timesteps:
+                marks.append((time.time(), self.model.num_timesteps))
+
+    sim = make_simulator(args)
+    envs = pool_as_vec_env(sim) if args.num_envs > 1 else DummyVecEnv([lambda: gym.wrappers.FlattenObservation(sim)])
+    ppo: Any
+    if library == "sbx":
+        import jax
+        import sbx
+
+        ppo, tanh = sbx.PPO, jax.nn.tanh
+    else:
+        import stable_baselines3
+
+        ppo, tanh = stable_baselines3.PPO, torch.nn.Tanh
+    if args.num_envs == 1:
+        torch.set_num_threads(1)  # as in the published runs: products this small gain nothing from threads
+    model = ppo(
+        "MlpPolicy",
+        VecNormalize(envs, gamma=args.gamma),
+        learning_rate=args.learning_rate,
+        n_steps=args.num_steps,
+        batch_size=args.minibatch_size,
+        n_epochs=args.update_epochs,
+        gamma=args.gamma,
+        gae_lambda=args.gae_lambda,
+        clip_range=args.clip_coef,
+        clip_range_vf=args.clip_coef if args.clip_vloss else None,
+        ent_coef=args.ent_coef,
+        vf_coef=args.vf_coef,
+        max_grad_norm=args.max_grad_norm,
+        policy_kwargs={
+            "net_arch": [args.hidden_size] * 2,
+            "activation_fn": tanh,
+            "log_std_init": math.log(args.initial_std),
+        },
+        seed=args.seed,
+        device="cpu",
+    )
+    model.learn(args.num_iterations * args.batch_size, callback=Stopwatch())
+    return [*marks, (time.time(), model.num_timesteps)]
+
+
+if __name__ == "__main__":
+    machine.choose_gl(video=False, window=False)
+    name, settings = sys.argv[1], SimpleNamespace(**json.loads(sys.argv[2]))
+    print(json.dumps(run_simulator(settings) if name == "simulator" else run_peer(name, settings)))

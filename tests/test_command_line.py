@@ -1,0 +1,142 @@
+"""Spellings, presets and bad input."""
+
+import importlib.util
+import sys
+
+import pytest
+from helpers import argv, python, train
+
+from cleanrl import ppo_continuous_action as ppo
+from cleanrl import rpo_continuous_action as rpo
+from cleanrl_utils import machine
+from cleanrl_utils.errors import UserError
+
+
+def test_the_defaults_are_the_published_ones(script):
+    args = script.parse_args(["--env-id", "Walker2d-v4"])
+    args.check()
+    published = {
+        **{"seed": 1, "learning_rate": 3e-4, "num_envs": 1, "num_steps": 2048, "anneal_lr": True, "gamma": 0.99},
+        **{"gae_lambda": 0.95, "num_minibatches": 32, "update_epochs": 10, "norm_adv": True, "clip_coef": 0.2},
+        **{"clip_vloss": True, "ent_coef": 0, "vf_coef": 0.5, "max_grad_norm": 0.5, "target_kl": None},
+        **{"minibatch_size": 64, "hidden_size": 64, "initial_std": 1, "track": False, "capture_video": False},
+        **({"num_iterations": 488} if script is ppo else {"num_iterations": 3906, "rpo_alpha": 0.5}),
+    }
+    assert {name: getattr(args, name) for name in published} == published
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "value"),
+    [
+        ("--no-cuda", "cuda", False),
+        ("--no_cuda", "cuda", False),
+        ("--cuda False", "cuda", False),
+        ("--cuda=false", "cuda", False),
+        ("--capture_video --seed 1", "capture_video", True),
+        ("--track True", "track", True),
+        ("--total-timesteps 1e6", "total_timesteps", 1_000_000),
+        ("--total_timesteps=2.5e5", "total_timesteps", 250_000),
+        ("--total-timesteps 1_000_000", "total_timesteps", 1_000_000),
+        ("--max-episode-steps 1e2", "max_episode_steps", 100),
+        ("--exp_name=a_b", "exp_name", "a_b"),
+        ("--exp-name 1e6", "exp_name", "1e6"),
+        ("--save-model", "save_model", True),
+    ],
+)
+def test_spellings(flags, name, value):
+    assert getattr(rpo.parse_args(flags.split()), name) == value
+
+
+@pytest.mark.parametrize(
+    "flags", ["--total-timesteps 1.5", "--total-timesteps inf", "--seed", "--gama 1", "--preset x"]
+)
+def test_what_does_not_parse(flags):
+    with pytest.raises(SystemExit, match="2"):
+        rpo.parse_args(flags.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "alpha"),
+    [
+        ("--env-id dm_control/reacher-hard-v0", 0.5),
+        ("--env-id InvertedPendulum-v4", 0.5),
+        ("--env-id InvertedDoublePendulum-v4", 0.01),
+        ("--env-id Reacher-v5", 0.01),
+        ("--env-id Pusher-v5", 0.01),
+        ("--env-id Humanoid-v5 --preset fast", rpo.FAST["rpo_alpha"]),
+        ("--env-id Ant-v4 --preset fast", 0.01),
+        ("--env-id Ant-v4 --preset fast --rpo-alpha 0.5", 0.5),  # given, although it equals the default
+    ],
+)
+def test_precedence(flags, alpha):
+    assert rpo.parse_args(flags.split()).rpo_alpha == alpha
+
+
+def test_the_summary_shows_what_was_applied(capsys):
+    args = rpo.parse_args(["--env-id", "Ant-v5", "--preset", "fast", "--num-envs", "1", "--no-stagger"])
+    summary = capsys.readouterr().out
+    assert (args.num_envs, args.stagger, args.gamma) == (1, False, rpo.FAST["gamma"])
+    assert "task Ant: rpo_alpha=0.01" in summary and f"gamma={args.gamma}" in summary and "num_envs" not in summary
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--env-id Pendulm-v1", "--env-id Pendulm-v1.*Pendulum"),
+        ("--env-id dm_control/walker-rn-v0 --num-envs 2", "--env-id.*walker-run"),
+        ("--env-id no_such_module:Env-v0", "--env-id.*no_such_module"),
+        ("--env-id Hopper-v2", "retired.*Hopper-v5"),
+        ("--env-id Pusher-v4", "retired.*Pusher-v5"),
+        ("--env-id CartPole-v1", "Discrete.*Box"),
+        ("--env-backend envpool", "--env-backend gymnasium"),
+        ("--num-envs 0", "--num-envs must be above 0"),
+        ("--num-minibatches 9", "--num-minibatches must be at most half"),
+        ("--total-timesteps 15", "--total-timesteps must be at least.*16"),
+        ("--num-envs 1e6 --num-steps 1e6 --total-timesteps 1e12", "GB.*lower --num-envs or --num-steps"),
+        ("--gamma 1.5", "--gamma"),
+        ("--learning-rate nan", "--learning-rate"),
+        ("--seed -1", "--seed"),
+        ("--cuda=maybe", "--cuda takes True or False"),
+        ("--render", "add --evaluate"),
+        ("--resume nowhere", "--resume nowhere has no readable config.json"),
+        ("--resume a --evaluate b", "not both"),
+        ("--capture-video", "--capture-video"),
+        ("--capture-video --eval-episodes 0", "--eval-episodes"),
+        (f"--runs-dir {__file__}/runs", "cannot write.*--runs-dir"),
+    ],
+)
+def test_bad_input_names_the_flag_and_leaves_no_folder(script, tmp_path, flags, message):
+    with pytest.raises(UserError, match=message):
+        train(script, tmp_path, flags)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("flags", "extra"), [("--track", "wandb"), ("--export-onnx", "onnx")])
+def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch, flags, extra):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *x: None if name == extra else find_spec(name, *x))
+    with pytest.raises(UserError, match=rf"{flags}.*pip install '\.\[{extra}\]'"):
+        train(rpo, tmp_path, flags)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_process_without_box2d_exits_with_one_line(tmp_path):
+    hide = "import runpy, sys; sys.modules['Box2D'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+    done = python("-c", hide, rpo.__file__, *argv(tmp_path, "--env-id BipedalWalker-v3"))
+    assert done.returncode == 1 and not list(tmp_path.iterdir())
+    assert done.stderr.count("\n") == 1 and "pip install '.[box2d]'" in done.stderr
+
+
+def test_help_loads_no_simulator_or_compiler(script):
+    done = python("-X", "importtime", script.__file__, "--help")
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "--gae-lambda" in done.stdout and "torch" in imported
+    assert not imported & {"mujoco", "dm_control", "envpool", "jax", "wandb", "tensorboard", "torch._dynamo"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="EGL is chosen on Linux")
+def test_the_users_variables_win(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "osmesa")
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    machine.choose_gl(video=True, window=False)
+    assert (machine.os.environ["MUJOCO_GL"], machine.cores()) == ("osmesa", 5)
