@@ -6,7 +6,6 @@ The last line of output lists (unix time, transitions so far) at the end of each
 """
 
 import json
-import math
 import sys
 import time
 from types import SimpleNamespace
@@ -35,7 +34,7 @@ def run_simulator(args: SimpleNamespace) -> Marks:
     shape = (args.num_steps, *([args.num_envs] if args.num_envs > 1 else []), *env.action_space.shape)
     env.reset()
     for iteration in range(1, args.num_iterations + 1):
-        for action in rng.normal(0, args.initial_std, shape).clip(env.action_space.low, env.action_space.high):
+        for action in rng.normal(size=shape).clip(env.action_space.low, env.action_space.high):
             _, _, terminated, truncated, _ = env.step(action)
             if args.num_envs == 1 and (terminated or truncated):
                 env.reset()
@@ -95,6 +94,7 @@ def run_peer(library: str, args: SimpleNamespace) -> Marks:
     sim = make_simulator(args)
     envs = pool_as_vec_env(sim) if args.num_envs > 1 else DummyVecEnv([lambda: gym.wrappers.FlattenObservation(sim)])
     ppo: Any
+    tanh: Any
     if library == "sbx":
         import jax
         import sbx
@@ -120,11 +120,7 @@ def run_peer(library: str, args: SimpleNamespace) -> Marks:
         ent_coef=args.ent_coef,
         vf_coef=args.vf_coef,
         max_grad_norm=args.max_grad_norm,
-        policy_kwargs={
-            "net_arch": [args.hidden_size] * 2,
-            "activation_fn": tanh,
-            "log_std_init": math.log(args.initial_std),
-        },
+        policy_kwargs={"net_arch": [args.hidden_size] * 2, "activation_fn": tanh},
         seed=args.seed,
         device="cpu",
     )

@@ -62,7 +62,6 @@ class Args:
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
     rescale_actions: bool = False  # act in [-1, 1], stretched to the bounds, rather than in the env's own units
     hidden_size: int = 64  # width of the two hidden layers of the actor and of the critic
-    initial_std: float = 1.0  # the policy's standard deviation at the start
     learning_rate: float = 3e-4  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: float = 0.99  # discount factor
@@ -85,7 +84,7 @@ class Args:
     def check(self) -> None:
         """Refuse impossible values, and fill in the derived sizes."""
         counts = ("num_envs", "num_steps", "num_minibatches", "update_epochs", "hidden_size", "max_episode_steps")
-        for name in (*counts, "learning_rate", "initial_std", "clip_coef", "max_grad_norm", "target_kl"):
+        for name in (*counts, "learning_rate", "clip_coef", "max_grad_norm", "target_kl"):
             require(getattr(self, name) is None or getattr(self, name) > 0, f"{cli.flag(name)} must be above 0")
         for name in ("eval_episodes", "eval_interval", "checkpoint_interval", "vf_coef"):
             require(getattr(self, name) >= 0, f"{cli.flag(name)} must be 0 or more")
@@ -103,19 +102,18 @@ class Args:
 
 
 FAST = {
-    "total_timesteps": 4_000_000,
-    "num_envs": 64,
-    "num_steps": 64,
+    "total_timesteps": 3_000_000,
+    "num_envs": 32,
+    "num_steps": 128,
     "stagger": True,
     "rescale_actions": True,
     "hidden_size": 128,
     "learning_rate": 1e-3,
-    "gamma": 0.97,
-    "gae_lambda": 0.9,
+    "gamma": 0.98,
     "num_minibatches": 8,
-    "update_epochs": 5,
+    "update_epochs": 8,
     "clip_vloss": False,
-    "rpo_alpha": 0.1,
+    "rpo_alpha": 0.4,
 }
 # The published runs of these Gymnasium tasks use an alpha of 0.01. With 0.5 the first four do not learn at all.
 SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "HalfCheetah", "Hopper", "Swimmer")
@@ -191,9 +189,6 @@ class GymnasiumSim:
         obs, rewards, terminated, truncated = zip(*steps, strict=True)
         return np.array(obs, float), np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
 
-    def render(self) -> np.ndarray:
-        return self.envs[0].render()
-
     def close(self) -> None:
         for env in self.envs:
             env.close()
@@ -202,8 +197,8 @@ class GymnasiumSim:
 class EnvPoolSim:
     """EnvPool's threads, giving Gymnasium's observation vector. Resets are explicit, so no step is a reset."""
 
-    def __init__(self, env_id: str, keys: list[str] | None, **options: Any) -> None:
-        self.env_id, self.keys, self.options = env_id, keys, options
+    def __init__(self, env_id: str, keys: list[str] | None, time_limit: int) -> None:
+        self.env_id, self.keys, self.time_limit = env_id, keys, time_limit
         self.pool: Any = None
 
     def flatten(self, obs: Any) -> np.ndarray:
@@ -212,16 +207,13 @@ class EnvPoolSim:
 
     def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
         if self.pool is None:  # a pool takes seeds only when it is made, and the first reset is of every env
-            self.pool = pools.make(self.env_id, seeds, **self.options)
+            self.pool = pools.make(self.env_id, seeds, max_episode_steps=self.time_limit)
         obs, info = self.pool.reset(ids.astype(np.int32))
         return self.flatten(obs)[np.argsort(info["env_id"])]
 
     def step(self, actions: np.ndarray) -> Step:
         obs, rewards, terminated, truncated, _ = self.pool.step(actions)
         return self.flatten(obs), rewards.astype(float), terminated, truncated
-
-    def render(self) -> np.ndarray:
-        return self.pool.render(camera_id=0 if self.keys else None)[0]
 
     def close(self) -> None:
         self.pool = None
@@ -232,12 +224,12 @@ class Envs:
 
     def __init__(self, args: Args, training: bool, render_mode: str | None = None) -> None:
         count = args.num_envs if training else 1
-        wanted = args.env_backend == "envpool" or (args.env_backend == "auto" and count > 1)
-        pooled = wanted and pools.task_name(args.env_id) is not None
-        env = make_env(args.env_id, None if pooled else render_mode)
-        require(pooled or args.env_backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
-        require(not pooled or render_mode != "human", "--render needs --env-backend gymnasium")
-        self.space, self.backend = env.action_space, "envpool" if pooled else "gymnasium"
+        backend = args.env_backend if training or args.evaluate else "gymnasium"  # every run is judged on Gymnasium
+        env = make_env(args.env_id, render_mode)
+        pooled = (backend == "envpool" or (backend == "auto" and count > 1)) and pools.task_name(args.env_id)
+        require(pooled or backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
+        require(not (pooled and render_mode), "--render and --capture-video need --env-backend gymnasium")
+        self.render, self.space, self.backend = env.render, env.action_space, "envpool" if pooled else "gymnasium"
         require(isinstance(self.space, gym.spaces.Box), f"--env-id {args.env_id} has actions {self.space}; use a Box")
         require(env.observation_space.is_np_flattenable, f"--env-id {args.env_id} must observe a Box or a Dict of them")
         self.obs_size = gym.spaces.flatdim(env.observation_space)
@@ -249,7 +241,7 @@ class Envs:
         keys = list(parts) if all(isinstance(part, gym.spaces.Box) for part in parts.values()) else None
         self.sim: GymnasiumSim | EnvPoolSim
         if pooled:  # its limit lies beyond ours, because it hides a termination that falls on its last step
-            self.sim = EnvPoolSim(args.env_id, keys, max_episode_steps=self.time_limit + 1, render_mode=render_mode)
+            self.sim = EnvPoolSim(args.env_id, keys, self.time_limit + 1)
             env.close()
         else:
             self.sim = GymnasiumSim([env, *(make_env(args.env_id) for _ in range(count - 1))], keys)
@@ -261,7 +253,7 @@ class Envs:
 
     def seeds(self, ids: np.ndarray) -> list[int]:
         """A seed of its own for each run, purpose, env and episode."""
-        sequences = (np.random.SeedSequence((*self.entropy, i, self.episodes[i])) for i in ids)
+        sequences = (np.random.SeedSequence([*self.entropy, int(i), int(self.episodes[i])]) for i in ids)
         return [int(sequence.generate_state(1)[0]) >> 1 for sequence in sequences]
 
     def start(self) -> None:
@@ -336,7 +328,7 @@ class Agent(nn.Module):
         super().__init__()
         self.actor = mlp(obs_size, args.hidden_size, action_size, output_gain=0.01)
         self.critic = mlp(obs_size, args.hidden_size, 1, output_gain=1.0)
-        self.log_std = nn.Parameter(torch.full((action_size,), math.log(args.initial_std)))
+        self.log_std = nn.Parameter(torch.zeros(action_size))
 
 
 class Policy(nn.Module):
@@ -385,7 +377,8 @@ def scale_rewards(rewards: np.ndarray, ended: np.ndarray, state: dict[str, Any],
     variances = np.empty((len(rewards), 1))
     for t in range(len(rewards)):
         state["returns"] = gamma * state["returns"] + rewards[t]
-        state["moments"] = _, variances[t], _ = merge_moments(*state["moments"], state["returns"])
+        mean, var, count = state["moments"]
+        state["moments"] = _, variances[t], _ = merge_moments(mean, var, count, state["returns"])
         state["returns"][ended[t]] = 0
     return (rewards / np.sqrt(variances + 1e-8)).clip(-10, 10)
 
@@ -500,7 +493,7 @@ def make_batch(agent: Agent, rollout: dict[str, np.ndarray], args: Args) -> dict
         rollout["rewards"], values, next_values, rollout["terminated"], rollout["ended"], args.gamma, args.gae_lambda
     )
     log_probs = gaussian_log_prob(actions, agent.actor(obs), agent.log_std)
-    batch = {"obs": obs, "actions": actions, "log_probs": log_probs}
+    batch: dict[str, Any] = {"obs": obs, "actions": actions, "log_probs": log_probs}
     batch |= {"values": values, "advantages": advantages, "returns": advantages + values}
     return {name: torch.as_tensor(x, dtype=torch.float32, device=device).flatten(0, 1) for name, x in batch.items()}
 
@@ -512,7 +505,6 @@ def update(agent: Agent, optimiser: Adam, batch: dict[str, Tensor], step: Any, a
         noise = torch.zeros(batch["actions"].shape)  # alpha 0 draws nothing, and so keeps PPO's random numbers
         batch["mean_noise"] = (noise.uniform_(-args.rpo_alpha, args.rpo_alpha) if args.rpo_alpha else noise).to(device)
         for rows in torch.randperm(args.batch_size).to(device).split(args.minibatch_size):
-            torch.compiler.cudagraph_mark_step_begin()
             history.append(step(agent, optimiser, batch, rows, args).clone())  # a CUDA graph reuses its output
         if args.target_kl is not None and history[-1][METRICS.index("approx_kl")] > args.target_kl:
             break
@@ -542,7 +534,7 @@ def prepare(args: Args) -> None:
             envs = Envs(args, training=False, render_mode="rgb_array")
             with closing(envs.sim):
                 envs.start()
-                require(np.ndim(envs.sim.render()) == 3, f"--capture-video: {args.env_id} renders no RGB frames")
+                require(np.ndim(envs.render()) == 3, f"--capture-video: {args.env_id} renders no RGB frames")
 
 
 def train(args: Args) -> Path:
@@ -639,7 +631,7 @@ def play(policy: Policy, args: Args, videos: list[Path]) -> list[float]:
                     began = time.monotonic()
                     envs.step(policy(torch.from_numpy(envs.obs)).numpy())
                     if add_frame:
-                        add_frame(envs.sim.render())
+                        add_frame(envs.render())
                     if args.render:
                         time.sleep(max(0, began + 1 / envs.fps - time.monotonic()))
     return [episodic_return for _, episodic_return, _ in envs.finished]

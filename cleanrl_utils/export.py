@@ -24,7 +24,7 @@ def video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
     except OSError as error:
         raise UserError(f"--capture-video cannot write {path} ({error.strerror}); copy the run elsewhere") from None
     with imageio.get_writer(path, fps=fps, macro_block_size=2, ffmpeg_log_level="error") as writer:
-        yield writer.append_data  # type: ignore[attr-defined]
+        yield writer.append_data
 
 
 @contextmanager

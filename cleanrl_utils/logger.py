@@ -49,7 +49,7 @@ class Logger:
 
         self.wandb = start_wandb(folder, config) if config["args"]["track"] else None
         fresh = {"file": f"events.out.tfevents.{int(time.time())}", "size": 0, "seconds": 0.0, "returns": []}
-        saved = checkpoint["log"] if checkpoint else fresh
+        saved: Any = checkpoint["log"] if checkpoint else fresh
         step = checkpoint["step"] if checkpoint else 0
         self.total_steps = total_steps
         self.bar: tqdm | None = None

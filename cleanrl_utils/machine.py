@@ -1,6 +1,7 @@
 """Machine set-up: cores, memory, the compiler and its cache, and the GL backend. A user's variables always win."""
 
 import functools
+import importlib
 import os
 import shutil
 import sys
@@ -38,6 +39,8 @@ def choose_gl(video: bool, window: bool) -> None:
         has_display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
         require(has_display or not window, "--render needs a display; use --capture-video on a headless machine")
         os.environ.setdefault("MUJOCO_GL", "glfw" if window else "egl")
+        with suppress(ImportError):  # Triton and Mesa each bring an LLVM, and Triton crashes if it is loaded second
+            importlib.import_module("triton")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
 
 
@@ -88,7 +91,7 @@ def compile_torch_once(function: F) -> F:
     def call(*args: Any) -> Any:
         nonlocal compiled
         if compiled is None:
-            options = {"post_grad_fusion_options": {"decompose_mm_pass": {}}}  # one row needs no BLAS call
+            options: Any = {"post_grad_fusion_options": {"decompose_mm_pass": {}}}  # one row needs no BLAS call
             traced: Any = torch.compile(function, dynamic=False, fullgraph=True, options=options)
             try:
                 compiled = traced.aot_compile((args, {}))

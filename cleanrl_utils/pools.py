@@ -44,9 +44,9 @@ def task_name(env_id: str) -> str | None:
 
 
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
-    """A pool of one env per seed."""
+    """A pool of one env per seed, not meant for rendering."""
     with _envpool() as envpool, tempfile.TemporaryDirectory() as assets:
-        if DM_CONTROL_ID.fullmatch(env_id) and not options.get("render_mode"):
+        if DM_CONTROL_ID.fullmatch(env_id):
             # Each env holds its own 12 MB picture of the sky. A tiny one leaves the physics as it is.
             models = Path(assets, "mujoco/assets_dmc")
             shutil.copytree(Path(envpool.registration.base_path, "mujoco/assets_dmc"), models)

@@ -19,7 +19,7 @@ def test_the_defaults_are_the_published_ones(script):
         **{"seed": 1, "learning_rate": 3e-4, "num_envs": 1, "num_steps": 2048, "anneal_lr": True, "gamma": 0.99},
         **{"gae_lambda": 0.95, "num_minibatches": 32, "update_epochs": 10, "norm_adv": True, "clip_coef": 0.2},
         **{"clip_vloss": True, "ent_coef": 0, "vf_coef": 0.5, "max_grad_norm": 0.5, "target_kl": None},
-        **{"minibatch_size": 64, "hidden_size": 64, "initial_std": 1, "track": False, "capture_video": False},
+        **{"minibatch_size": 64, "hidden_size": 64, "track": False, "capture_video": False},
         **({"num_iterations": 488} if script is ppo else {"num_iterations": 3906, "rpo_alpha": 0.5}),
     }
     assert {name: getattr(args, name) for name in published} == published

@@ -42,8 +42,9 @@ def assert_shows_motion(path, length):
 @pytest.mark.parametrize("task", ["dm_control/walker-run-v0", "HalfCheetah-v5 --env-backend envpool", "Pendulum-v1"])
 def test_the_third_video_shows_motion_and_filming_changes_nothing(tmp_path, task):
     flags = f"--env-id {task} --max-episode-steps 8 --eval-interval 32"
-    done = python(rpo.__file__, *argv(tmp_path / "filmed", f"{flags} --capture-video"))
-    assert done.returncode == 0 and "Traceback" not in done.stderr
+    onnx = "--export-onnx" if "walker" in task else ""  # loads Triton, which must get on with the GL driver
+    done = python(rpo.__file__, *argv(tmp_path / "filmed", f"{flags} --capture-video {onnx}"))
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     filmed, plain = only_run(tmp_path / "filmed"), train(rpo, tmp_path, flags)
     assert sorted(os.listdir(filmed / "videos")) == ["step-32.mp4", "step-64.mp4", "step-96.mp4"]
     assert_shows_motion(filmed / "videos/step-96.mp4", 8)

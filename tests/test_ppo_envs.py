@@ -147,11 +147,11 @@ def test_both_backends_give_the_same_vector(task):
 
 def test_a_policy_trained_on_envpool_plays_on_gymnasium(tmp_path):
     flags = "--num-envs 16 --num-steps 64 --num-minibatches 4 --update-epochs 5 --learning-rate 2e-3 --rpo-alpha 0.1"
-    task = "--env-id dm_control/cartpole-balance-v0 --max-episode-steps 400"
-    folder = train(rpo, tmp_path, f"{task} {flags} --total-timesteps 80000")
+    task = "--env-id InvertedPendulum-v5 --max-episode-steps 200"
+    folder = train(rpo, tmp_path, f"{task} {flags} --total-timesteps 40000")
     assert read_json(folder / "config.json")["backend"] == "envpool"
     for backend in ("gymnasium", "envpool"):
-        assert evaluate(rpo, folder, f"--env-backend {backend}")["eval_return"] > 370  # random play scores about 200
+        assert evaluate(rpo, folder, f"--env-backend {backend}")["eval_return"] > 150  # random play scores about 5
 
 
 def test_a_task_with_no_time_limit_gets_one():
