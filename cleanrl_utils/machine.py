@@ -57,8 +57,12 @@ def can_compile() -> bool:
     return False
 
 
+def cache_dir(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleanrl-fast", name)
+
+
 def _set_up_compiler() -> None:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleanrl-fast", "torch")
+    cache = cache_dir("torch")
     with suppress(OSError):  # with a read-only home, torch falls back on the temporary folder
         cache.mkdir(parents=True, exist_ok=True)
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))

@@ -1,0 +1,106 @@
+"""Run one command for several envs and seeds, on this machine or as a Slurm job array.
+
+    python -m cleanrl_utils.benchmark --env-ids Hopper-v5 Ant-v5 --command "python my_idea.py" --workers 2
+
+Each run is `<command> --env-id <id> --seed <seed>`. The same command again skips the runs that finished and resumes
+those that were interrupted.
+"""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import urllib.parse
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+from cleanrl_utils import cli, jobs, slurm
+from cleanrl_utils.errors import UserError, require, short_errors
+
+
+@dataclass
+class Args:
+    env_ids: list[str]  # the ids to run
+    command: str  # the training command as one string, without --env-id and --seed
+    num_seeds: int = 3  # seeds per id
+    start_seed: int = 1  # the first seed
+    workers: int = 0  # runs at a time; 0 only prints them
+    auto_tag: bool = True  # add the git version, and any GitHub pull request, to WANDB_TAGS
+    log_dir: Path = Path("logs")  # where each local run's output is kept
+    slurm_template_path: Path | None = None  # fill in this template and submit it, instead of running here
+    slurm_gpus_per_task: int | None = None  # GPUs for each task
+    slurm_total_cpus: int | None = None  # CPUs for each run
+    slurm_ntasks: int | None = None  # tasks in each run
+    slurm_nodes: int | None = None  # nodes for each run
+
+
+def git(*words: str) -> str:
+    """The command's output, or nothing where there is no git or no repository."""
+    try:
+        done = subprocess.run(["git", *words], capture_output=True, text=True)
+    except OSError:
+        return ""
+    return done.stdout.strip() if done.returncode == 0 else ""
+
+
+def version_tags() -> list[str]:
+    commit = git("rev-parse", "HEAD")
+    if not commit:
+        return []
+    untagged = f"no-tag-{git('rev-list', '--count', 'HEAD')}-g{git('rev-parse', '--short', 'HEAD')}"
+    tags = [git("describe", "--tags") or untagged]
+    if remote := re.search(r"github\.com[:/]([\w.-]+/[\w.-]+?)(\.git)?/?$", git("remote", "get-url", "origin")):
+        query = urllib.parse.urlencode({"q": f"repo:{remote[1]} is:pr {commit}"})
+        try:
+            with urllib.request.urlopen(f"https://api.github.com/search/issues?{query}", timeout=3) as reply:
+                tags.append(f"pr-{json.load(reply)['items'][0]['number']}")
+        except (OSError, ValueError, LookupError):
+            pass  # offline, a private repository, or no pull request
+    return tags
+
+
+def plan(args: Args) -> list[jobs.Job]:
+    """The runs, seed by seed."""
+    try:
+        command = tuple(shlex.split(args.command))
+    except ValueError as error:
+        raise UserError(f"--command cannot be split into words ({error}); check its quotes") from None
+    require(command and args.env_ids, "--command and --env-ids must not be empty")
+    own = {word.partition("=")[0].replace("_", "-") for word in command} & {"--env-id", "--seed"}
+    require(not own, f"leave {' and '.join(sorted(own))} out of --command: the launcher adds them")
+    require(len(set(args.env_ids)) == len(args.env_ids), "--env-ids lists an id twice")
+    require(args.num_seeds > 0, "--num-seeds must be above 0")
+    require(args.workers >= 0, "--workers must be 0 or more")
+    seeds = range(args.start_seed, args.start_seed + args.num_seeds)
+    return [jobs.Job(command, env_id, seed) for seed in seeds for env_id in args.env_ids]
+
+
+def main(argv: list[str]) -> int:
+    args = cli.parse_flags(Args, argv, __doc__)[0]
+    planned = plan(args)
+    tags = [*os.environ.get("WANDB_TAGS", "").split(","), *(version_tags() if args.auto_tag else [])]
+    env = {**os.environ, "WANDB_TAGS": ",".join(dict.fromkeys(filter(None, tags)))}
+    print(f"Tags: {env['WANDB_TAGS'] or 'none'}", *(shlex.join(job.argv) for job in planned), sep="\n", flush=True)
+    if not env["WANDB_TAGS"]:
+        del env["WANDB_TAGS"]
+    numbers = args.slurm_gpus_per_task, args.slurm_total_cpus, args.slurm_ntasks, args.slurm_nodes
+    if args.slurm_template_path:
+        script = slurm.write_script(args.slurm_template_path, planned, args.workers, *numbers)
+        print(f"Wrote {script}")
+        if args.workers:
+            print(f"Submitted job {slurm.submit(script, env)}")
+            return 0
+    else:
+        require(all(number is None for number in numbers), "the --slurm-* flags need --slurm-template-path")
+        if args.workers:
+            return jobs.run_all(planned, args.workers, args.log_dir, env)
+    print("Nothing was started: --workers is 0.")
+    return 0
+
+
+if __name__ == "__main__":
+    with short_errors():
+        sys.exit(main(sys.argv[1:]))

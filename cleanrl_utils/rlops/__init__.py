@@ -1,0 +1,1 @@
+"""Comparing runs: `python -m cleanrl_utils.rlops`."""

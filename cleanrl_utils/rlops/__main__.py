@@ -1,0 +1,116 @@
+"""Find the runs, choose among them, and write the outputs."""
+
+import base64
+import shlex
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import jinja2
+
+from cleanrl_utils.errors import UserError, require, require_extra, short_errors
+from cleanrl_utils.rlops import aggregate, local, remote, results_csv, selection, tables
+from cleanrl_utils.rlops.model import Comparison, Experiment, Run
+from cleanrl_utils.rlops.options import parse
+
+REGRESSION_STATUS = 3
+WANDB_ENV_IDS = ["Hopper-v2", "Walker2d-v2", "HalfCheetah-v2"]  # the published default
+CAPTIONS = {"": "Learning curves", "-time": "Learning curves against time"}
+
+
+def compare(options: Namespace, experiments: list[Experiment]) -> Comparison:
+    notes: list[str] = []
+    on_disk: list[Run] = []
+    if not all(experiment.project for experiment in experiments):
+        on_disk = local.find_runs(options.runs_dir or [Path("runs")], notes)
+    if not options.env_ids:  # every env that the local experiments have
+        for x in experiments:
+            found = x.project or any(map(x.matches, on_disk))
+            require(found, "\n".join([f"no runs match {x.label}.", *notes, selection.what_exists(on_disk, x)]))
+        ids = {
+            str(run.config.get(x.env_key)) for x in experiments for run in on_disk if not x.project and x.matches(run)
+        }
+        for experiment in experiments:
+            experiment.env_ids = sorted(ids) or WANDB_ENV_IDS
+    candidates = [
+        remote.find_runs(x, [name for env_id in x.env_ids for name in selection.spellings(env_id)], options.offline)
+        if x.project
+        else on_disk
+        for x in experiments
+    ]
+    check_empty = options.check_empty_runs and bool(options.env_ids)
+    rules = selection.Rules(options.include_unfinished, options.mix_settings, check_empty)
+    comparison = selection.select(experiments, candidates, rules, notes)
+    for (label, env_id), cell in comparison.cells.items():
+        if any(x.counts is not None and x.counts[-options.window :].max() > 1 for x in cell.series):
+            notes.append(f"{label} on {env_id}: the last {options.window} points reach into averaged CSV rows")
+    return comparison
+
+
+def write_outputs(comparison: Comparison, options: Namespace, verdict: str, command: str) -> None:
+    from cleanrl_utils.rlops import figures
+
+    unit, unit_name = figures.TIME_UNITS[options.time_unit]
+    result_title = f"Mean of each run's last {options.window} points (mean ± std over n seeds)"
+    results = tables.per_env(comparison, result_title, lambda series: series.score(options.window))
+    runtimes = tables.per_env(comparison, f"Runtime in {unit_name}", lambda series: series.runtime / unit)
+    saved = {options.result_stem: results, Path(f"{options.stem}_runtimes"): runtimes}
+    drawn = {suffix: figures.learning_curves(comparison, bool(suffix), options) for suffix in CAPTIONS}
+    if options.rliable:
+        estimates = aggregate.estimate(comparison, options)
+        saved |= {Path(f"{options.stem}{suffix}"): x for suffix, x in tables.aggregate_tables(estimates).items()}
+        drawn |= figures.aggregate_figures(estimates, options)
+    shown = [*saved.values()]
+    shown.insert(2, tables.average_runtime(comparison, f"Mean runtime in {unit_name}", unit))
+    for table in shown:
+        table.show()
+
+    options.stem.parent.mkdir(parents=True, exist_ok=True)
+    for stem, table in saved.items():
+        table.write(stem)
+    images = []
+    for suffix, figure in drawn.items():
+        figure.savefig(f"{options.stem}{suffix}.png")
+        figure.set_layout_engine("none")  # keep the layout just computed: solving it is most of the cost
+        figure.savefig(f"{options.stem}{suffix}.pdf", metadata={"CreationDate": None})
+        figure.savefig(svg := Path(f"{options.stem}{suffix}.svg"), metadata={"Date": None})
+        caption = CAPTIONS.get(suffix) or suffix.replace("_", " ").strip().capitalize()
+        images.append((caption, base64.b64encode(svg.read_bytes()).decode()))
+    template = jinja2.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
+    title = " · ".join(experiment.label for experiment in comparison.experiments)
+    page = template.render(
+        title=title, verdict=verdict, comparison=comparison, tables=shown, images=images, command=command
+    )
+    Path(f"{options.stem}.html").write_text(page, encoding="utf-8")
+    print(f"Wrote {options.stem}.html, the figures beside it, and {options.result_stem}.md and .csv")
+    if options.write_results:
+        results_csv.write(comparison, options.write_results, options.window)
+
+
+def main(argv: list[str]) -> int:
+    options, experiments = parse(argv)
+    require_extra("rlops", "plot", "matplotlib")
+    comparison = compare(options, experiments)
+    worse, verdict = [], ""
+    try:
+        if options.check_regression:
+            worse = aggregate.regressions(comparison, options.window, options.significance)
+            verdict = (
+                f"Worse than {experiments[0].label}: {'; '.join(worse)}" if worse else "No significant regression."
+            )
+        write_outputs(comparison, options, verdict, f"python -m cleanrl_utils.rlops {shlex.join(argv)}")
+    except OSError as error:
+        raise UserError(f"cannot write {error.filename} ({error.strerror}); choose another --output-filename") from None
+    finally:
+        for note in comparison.notes:
+            print(f"note: {note}", file=sys.stderr)
+    if options.report:
+        print(f"W&B report: {remote.save_report(comparison)}")
+    if verdict:
+        print(verdict)
+    return REGRESSION_STATUS if worse else 0
+
+
+if __name__ == "__main__":
+    with short_errors():
+        sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,98 @@
+"""Reading one tag from TensorBoard event files, quickly and with their checksums verified."""
+
+import struct
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from google_crc32c import value as crc32c
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from cleanrl_utils.rlops.model import Series, UnreadableError
+
+SMALL_RECORD = 32  # bytes; a resume marker is smaller than this
+
+
+def event_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*tfevents*") if path.is_file())
+
+
+def records(path: Path, limit: int = -1) -> Iterator[bytes]:
+    """Each record is a length, its checksum, the payload and its checksum. EOFError if the last is cut short."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit)
+    except OSError as error:
+        raise UnreadableError(f"cannot be read ({error.strerror})") from None
+    length, checksum, at = struct.Struct("<Q").unpack_from, struct.Struct("<I").unpack_from, 0
+
+    def masked(chunk: bytes) -> int:
+        crc = crc32c(chunk)
+        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+    while at + 12 <= len(data):
+        end = at + 12 + length(data, at)[0]
+        if end + 4 > len(data) and masked(data[at : at + 8]) == checksum(data, at + 8)[0]:
+            break
+        if end + 4 > len(data) or masked(payload := data[at + 12 : end]) != checksum(data, end)[0]:
+            raise UnreadableError(f"is damaged ({path.name} fails its checksum at byte {at})")
+        yield payload
+        at = end + 4
+    if at < len(data):
+        raise EOFError
+
+
+def opening_events(folder: Path) -> Iterator[Event]:
+    """The first 64 KB of the first file: enough for the flags, and to see which tags are logged."""
+    for path in event_files(folder)[:1]:
+        with suppress(EOFError, UnreadableError):
+            yield from map(Event.FromString, records(path, 1 << 16))
+
+
+def read_series(folder: Path, tag: str) -> tuple[Series, int]:
+    """A tag's whole history, and the run's last step. Time between a stop and a resume is left out."""
+    steps, seconds, values = array("d"), array("d"), array("d")
+    needle, notes, elapsed, last_step = tag.encode(), [], 0.0, 0
+    files = event_files(folder)
+    if len(files) > 1:
+        notes.append(f"was restarted or resumed ({len(files)} event files); a step logged twice counts once")
+    for path in files:
+        origin, previous, first_new = None, b"", len(steps)
+        try:
+            for payload in records(path):
+                if origin is None:
+                    origin = Event.FromString(payload).wall_time - elapsed
+                if needle in payload:  # much cheaper than parsing every record
+                    event = Event.FromString(payload)
+                    for item in event.summary.value:
+                        if item.tag == tag:
+                            steps.append(event.step)
+                            seconds.append(event.wall_time - origin)
+                            values.append(item.simple_value if not item.HasField("tensor") else _scalar(item.tensor))
+                elif len(payload) < SMALL_RECORD and previous:
+                    event = Event.FromString(payload)
+                    if event.session_log.status == SessionLog.START:
+                        origin += event.wall_time - Event.FromString(previous).wall_time
+                previous = payload
+        except EOFError:
+            notes.append(f"ends in the middle of a record ({path.name})")
+        if origin is not None:
+            last = Event.FromString(previous)
+            elapsed, last_step = last.wall_time - origin, max(last_step, last.step)
+        if 0 < first_new < len(steps):  # a later file replaces what an earlier one holds from its first step on
+            keep = int(np.searchsorted(np.array(steps[:first_new]), steps[first_new]))
+            del steps[keep:first_new], seconds[keep:first_new], values[keep:first_new]
+    if not steps:
+        logged = sorted({item.tag for event in opening_events(folder) for item in event.summary.value})
+        raise UnreadableError(f"has no {tag} (it logs {', '.join(logged) or 'nothing'})")
+    series = Series(np.array(steps), np.array(seconds), np.array(values), elapsed, notes=notes)
+    return series, max(last_step, int(max(steps)))
+
+
+def _scalar(tensor: object) -> float:
+    from tensorboard.util.tensor_util import make_ndarray
+
+    value = make_ndarray(tensor)
+    return float(value.item()) if value.size == 1 and value.dtype.kind in "fiu" else np.nan

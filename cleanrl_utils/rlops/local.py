@@ -1,0 +1,106 @@
+"""Finding runs on disk: this project's run folders, CleanRL's and Stable-Baselines3's, and result CSV files."""
+
+import hashlib
+import json
+import os
+import re
+from pathlib import Path
+
+from cleanrl_utils import run_folder
+from cleanrl_utils.errors import UserError, require
+from cleanrl_utils.rlops import events, results_csv
+from cleanrl_utils.rlops.model import Run, Series, UnreadableError, flatten, literal
+
+
+def find_runs(roots: list[Path], notes: list[str]) -> list[Run]:
+    """Every run under `roots`. Those too damaged to tell which experiment they belong to are named in `notes`."""
+    runs, seen = [], set()
+    for root in roots:
+        require(root.exists(), f"--runs-dir {root} does not exist; give the folder that holds the runs")
+        if root.is_file():
+            found = results_csv.read(root)
+            require(found, f"--runs-dir {root} is not a file of runs: it needs the columns that --write-results writes")
+            runs += found
+        for parent, folders, files in os.walk(root, followlinks=True):
+            folder = Path(parent)
+            is_run = any("tfevents" in name for name in files) or {"config.json", ".lock"} <= set(files)
+            is_new = folder.resolve() not in seen
+            seen.add(folder.resolve())
+            folders[:] = sorted(name for name in folders if is_new and not is_run and not name.startswith("."))
+            for path in ([folder] if is_run else sorted(folder.glob("*.csv"))) if is_new else []:
+                try:
+                    runs += [_read_folder(path)] if is_run else results_csv.read(path)
+                except UserError as error:
+                    notes.append(f"{path} is damaged, and is left out: {error}")
+    return runs
+
+
+def _read_folder(folder: Path) -> Run:
+    if (folder / ".lock").exists() or ((folder / "config.json").exists() and any(folder.glob("*.py"))):
+        return _own_run(folder)
+    for event in events.opening_events(folder):
+        for item in event.summary.value:
+            if item.tag.startswith("hyperparameters") and item.tensor.string_val:
+                table = item.tensor.string_val[0].decode(errors="replace")
+                rows = re.findall(r"^\|([^|\n]+)\|(.*)\|$", table, re.M)[2:]
+                return _foreign_run(folder, {key: literal(value) for key, value in rows})
+    # Stable-Baselines3 records no settings. Its folders are <name>_<number>, usually below one named for the env.
+    name, number = re.fullmatch(r"(.*?)(?:_(\d+))?", folder.resolve().name, re.S).groups()  # type: ignore[union-attr]
+    ids = re.findall(r"(?:dm_control[/-])?[A-Za-z](?:(?!__)[\w-])*-v\d+", folder.resolve().as_posix())
+    env_id = ids[-1] if ids else folder.resolve().parent.name
+    config = {"exp_name": name, "algo": name.lower(), "env_id": env_id, "env": env_id}
+    return _foreign_run(folder, config | ({"run_number": int(number)} if number else {}))
+
+
+def _series(folder: Path, metric: str, xaxis: str) -> tuple[Series, int]:
+    if xaxis != "global_step":
+        raise UnreadableError(f"has only global_step as its x axis, not {xaxis}")
+    return events.read_series(folder, metric)
+
+
+def _own_run(folder: Path) -> Run:
+    config = run_folder.read_config(folder, "its folder")
+    result = {}
+    if (folder / "result.json").exists():
+        try:
+            result = json.loads((folder / "result.json").read_bytes())
+            steps, seconds = int(result["steps"]), float(result["seconds"])
+        except (OSError, ValueError, TypeError, KeyError):
+            raise UserError("its result.json cannot be read") from None
+
+    def load(metric: str, xaxis: str) -> Series:
+        series, last_step = _series(folder, metric, xaxis)
+        if result:
+            if last_step < steps:
+                raise UnreadableError(f"is damaged (its log ends at step {last_step} of {steps})")
+            series.runtime = seconds
+        return series
+
+    scripts = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    stamp = folder.resolve().name.rpartition("__")[2]
+    resumed = ", ".join(map(str, config.get("resumed_at", [])))
+    return Run(
+        name=folder.resolve().name,
+        config={**flatten(config["args"]), **{key: config[key] for key in ("backend", "device") if key in config}},
+        load=load,
+        tags=config.get("tags", []),
+        finished=bool(result),
+        created=float(stamp) if stamp.isdigit() else folder.stat().st_mtime,
+        script=hashlib.sha256(scripts).hexdigest()[:12],
+        result=result,
+        notes=[f"was resumed at step {resumed}"] if resumed else [],
+    )
+
+
+def _foreign_run(folder: Path, config: dict) -> Run:
+    def load(metric: str, xaxis: str) -> Series:
+        series, last_step = _series(folder, metric, xaxis)
+        total = config.get("total_timesteps")
+        if isinstance(total, int | float):  # the budget is rounded down to whole batches
+            batch = config["batch_size"] if isinstance(config.get("batch_size"), int) else 0
+            run.finished = last_step >= 0.98 * total - batch
+        return series
+
+    created = next((event.wall_time for event in events.opening_events(folder)), 0.0)
+    run = Run(name=str(folder), config=config, load=load, created=created)
+    return run

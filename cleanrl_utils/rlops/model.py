@@ -1,0 +1,128 @@
+"""What rlops passes around: runs from any source, the filters that choose them, and the chosen series."""
+
+import ast
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+DEFAULT_METRIC = "charts/episodic_return"
+
+
+@dataclass
+class Series:
+    """One metric of one run, in step order, without missing values."""
+
+    steps: np.ndarray
+    seconds: np.ndarray  # elapsed training time at each point
+    values: np.ndarray
+    runtime: float  # elapsed time at the end of the run
+    counts: np.ndarray | None = None  # in a thinned series, how many logged points each value is the mean of
+    notes: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        kept = np.flatnonzero(np.isfinite(self.values) & np.isfinite(self.steps))
+        if dropped := len(self.values) - len(kept):
+            self.notes.append(f"has {dropped} missing or infinite values, which are skipped")
+        kept = kept[np.argsort(self.steps[kept], kind="stable")]
+        self.steps, self.seconds, self.values = self.steps[kept], self.seconds[kept], self.values[kept]
+        self.counts = None if self.counts is None else self.counts[kept]
+
+    def score(self, window: int, step: float = np.inf) -> float:
+        """The mean of the last `window` logged points up to `step`, or the first point if there is none yet."""
+        end = max(1, int(np.searchsorted(self.steps, step, side="right")))
+        values = self.values[max(0, end - window) : end]
+        if self.counts is not None:
+            values = np.repeat(values, np.minimum(self.counts[max(0, end - window) : end], window))[-window:]
+        return float(values.mean())
+
+
+class UnreadableError(Exception):
+    """Why a run gives no series, worded to follow the run's name."""
+
+
+@dataclass
+class Run:
+    name: str
+    config: dict[str, Any]  # flat; a nested key is `outer.inner`
+    load: Callable[[str, str], Series]  # (metric, x axis) -> series, or UnreadableError
+    tags: list[str] = field(default_factory=list)
+    user: str | None = None
+    finished: bool | None = None  # None where the source does not say
+    created: float = 0.0
+    script: str | None = None  # a hash of the code that ran, for this project's runs
+    result: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    wandb_id: str | None = None
+
+
+@dataclass
+class Experiment:
+    """One filter string: one curve in each panel, and one column in each table."""
+
+    name: str
+    label: str
+    env_ids: list[str] = field(default_factory=list)  # matched to the rows by position
+    entity: str | None = None  # set only for runs that are read from W&B
+    project: str | None = None
+    env_key: str = "env_id"
+    name_key: str = "exp_name"
+    metric: str = DEFAULT_METRIC
+    xaxis: str = "global_step"
+    tags: list[str] = field(default_factory=list)
+    user: str | None = None
+    config: dict[str, list[str]] = field(default_factory=dict)  # key -> the values allowed
+
+    def matches(self, run: Run) -> bool:
+        """Whether the run belongs to this experiment, on whatever env."""
+        return (
+            str(run.config.get(self.name_key)) == self.name
+            and set(self.tags) <= set(run.tags)
+            and self.user in (None, run.user)
+            and all(
+                key in run.config and any(run.config[key] in (text, literal(text)) for text in texts)
+                for key, texts in self.config.items()
+            )
+        )
+
+
+@dataclass
+class Cell:
+    """The runs of one experiment on one env, one per seed."""
+
+    runs: list[Run]
+    series: list[Series]
+    env_id: str  # as these runs spell it
+
+
+@dataclass
+class Comparison:
+    experiments: list[Experiment]
+    env_ids: list[str]
+    cells: dict[tuple[str, str], Cell]  # by (label, env id); absent where there are no runs
+    notes: list[str]
+
+    def scores(self, label: str, env_id: str, window: int) -> np.ndarray:
+        return np.array([series.score(window) for series in self.cells[label, env_id].series])
+
+
+def literal(text: str) -> Any:
+    """`0.5` as a number, `True` or `true` as a boolean, and so on. Anything else stays text."""
+    try:
+        return ast.literal_eval(text.title() if text in ("true", "false") else text)
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return text
+
+
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in config.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat
+
+
+def folder_spelling(env_id: object) -> str:
+    """An id as it appears in a folder's name, which is all that some sources record."""
+    return re.sub(r"[/:]", "-", str(env_id))

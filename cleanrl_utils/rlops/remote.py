@@ -1,0 +1,142 @@
+"""Runs on Weights & Biases: reading them through a cache on disk, and saving a report."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cleanrl_utils import machine, storage
+from cleanrl_utils.errors import UserError, require, require_extra
+from cleanrl_utils.rlops.model import Comparison, Experiment, Run, Series, UnreadableError, flatten
+
+
+@contextmanager
+def _service(doing: str) -> Iterator[None]:
+    """wandb raises its own Error, ValueError for an unknown project, and WandbApiFailedError while paging."""
+    require_extra("Reading from W&B", "wandb", "wandb")
+    import wandb
+
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, wandb.Error | ValueError | OSError) and type(error).__name__ != "WandbApiFailedError":
+            raise
+        remedy = "Check the names and `wandb login`; --offline uses the cache, and --local reads --runs-dir"
+        raise UserError(f"W&B failed while {doing}: {str(error).rstrip('.')}. {remedy}") from None
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]
+
+
+def _cache(experiment: Experiment) -> Path:
+    return machine.cache_dir("wandb") / _digest(experiment.entity, experiment.project)
+
+
+def _as_run(about: dict[str, Any], cache: Path, source: Any = None) -> Run:
+    def load(metric: str, xaxis: str) -> Series:
+        path, history = cache / f"{_digest(about['id'], metric, xaxis)}.npz", None
+        with suppress(UserError):  # a missing or damaged entry is fetched again
+            saved = storage.load_tree(path)
+            if source is None or (about["state"] == "finished" and saved["about"] == about):
+                history = saved["history"]
+        if history is None:
+            if source is None:
+                raise UnreadableError(f"has no {metric} in the cache; run once without --offline")
+            keys = [xaxis, "_runtime", metric]
+            with _service(f"reading {about['name']}"):  # scan_history pages through every row; history() samples
+                rows = [[_number(row.get(key)) for key in keys] for row in source.scan_history(keys, page_size=10_000)]
+            history = np.reshape(rows, (-1, 3))
+            storage.save_tree(path, {"about": about, "history": history})
+        if not np.isfinite(history[:, [0, 2]]).all(1).any():
+            raise UnreadableError(f"has no {metric} against {xaxis}")
+        history = history[np.isfinite(history[:, 2])]
+        steps, seconds, values = history.T
+        return Series(steps, seconds, values, max(about["runtime"], seconds.max()))
+
+    return Run(
+        name=about["name"],
+        config=flatten(about["config"]),
+        load=load,
+        tags=about["tags"],
+        user=about["user"],
+        finished=about["state"] == "finished",
+        created=about["created"],
+        wandb_id=about["id"],
+    )
+
+
+def _number(value: object) -> float:
+    return float(value) if isinstance(value, int | float) else np.nan  # W&B sends NaN as the string "NaN"
+
+
+def find_runs(experiment: Experiment, env_ids: list[str], offline: bool) -> list[Run]:
+    """The project's runs of this name on these envs. Tags and settings are filtered later, as for local runs."""
+    cache = _cache(experiment)
+    if offline:
+        return [_as_run(json.loads(path.read_bytes()), cache) for path in sorted(cache.glob("*.json"))]
+    runs, path = [], f"{experiment.entity}/{experiment.project}"
+    with _service(f"listing {path}"):
+        import wandb
+
+        cache.mkdir(parents=True, exist_ok=True)
+        name_key, env_key = (key.replace(".", ".value.", 1) for key in (experiment.name_key, experiment.env_key))
+        filters = {"$and": [{f"config.{name_key}": experiment.name}, {f"config.{env_key}": {"$in": env_ids}}]}
+        for source in wandb.Api().runs(path, filters=filters, lazy=False):  # fetches further pages as it is iterated
+            about = {
+                "id": source.id,
+                "name": source.name,
+                "config": dict(source.config),
+                "tags": list(source.tags),
+                "user": getattr(getattr(source, "user", None), "username", None),
+                "state": source.state,
+                "created": datetime.fromisoformat(source.created_at).timestamp(),
+                "runtime": float(np.nan_to_num(_number(source.summary_metrics.get("_runtime")))),
+            }
+            storage.write_json(cache / f"{_digest(source.id)}.json", about)
+            runs.append(_as_run(about, cache, source))
+    return runs
+
+
+def save_report(comparison: Comparison) -> str:
+    """A W&B report of exactly the compared runs, with a step panel and a time panel for each env. Returns its URL."""
+    require_extra("--report", "wandb", "wandb_workspaces")
+    import wandb_workspaces.reports.v2 as reports
+
+    last = comparison.experiments[-1]
+    require(all(x.project for x in comparison.experiments), "--report needs every experiment to come from W&B")
+    with _service("saving the report"):
+        grids = []
+        for env_id in comparison.env_ids:
+            present = [(x, cell) for x in comparison.experiments if (cell := comparison.cells.get((x.label, env_id)))]
+            runsets = [
+                reports.Runset(
+                    entity=x.entity,
+                    project=x.project,
+                    name=x.label,
+                    filters=f"Metric('ID') in {[run.wandb_id for run in cell.runs]}",
+                    groupby=[f"config.{x.name_key}"],
+                )
+                for x, cell in present
+            ]
+            panels = [
+                reports.LinePlot(
+                    title=env_id,
+                    x=axis,
+                    y=list(dict.fromkeys(x.metric for x, _ in present)),
+                    title_x=title,
+                    smoothing_factor=0.8,
+                    groupby_rangefunc="stderr",
+                )
+                for axis, title in ((last.xaxis, "Steps"), ("_runtime", "Time"))
+            ]
+            grids.append(reports.PanelGrid(runsets=runsets, panels=panels))
+        title = f"Regression Report: {last.name}"[:128]
+        report = reports.Report(entity=last.entity, project=last.project, title=title, blocks=grids)
+        report.save()
+        return str(report.url)
