@@ -1,0 +1,42 @@
+"""What the speed benchmarks share: running a process while watching its memory, and writing a table."""
+
+import csv
+import os
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+from cleanrl_utils.errors import require
+
+
+def run_process(command: list[str], **variables: str) -> tuple[str, float]:
+    """The output of a command, and the peak memory in MB of it and its children together."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        process, peak = psutil.Popen(command, env={**os.environ, **variables}, stdout=out, stderr=err), 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
+            time.sleep(0.1)
+        out.seek(0)
+        err.seek(0)
+        require(process.returncode == 0, f"{' '.join(command[:3])} failed:\n{err.read()[-2000:]}")
+        return out.read(), peak / 1e6
+
+
+def write_table(rows: list[dict[str, Any]], path: Path, title: str) -> None:
+    """Save the rows as CSV, and print them."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    table = Table(*(name.replace("_", "\n") for name in rows[0]), title=title)
+    for row in rows:
+        table.add_row(*map(str, row.values()))
+    Console(width=160).print(table)

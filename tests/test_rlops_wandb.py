@@ -1,0 +1,108 @@
+"""The W&B source. The service cannot be reached in tests, so `wandb.Api` is a DOUBLE, after wandb's own source."""
+
+import shlex
+from types import SimpleNamespace
+
+import pytest
+import wandb
+import wandb_workspaces.reports.v2 as reports
+from wandb.apis import public
+
+from cleanrl_utils.errors import UserError
+from cleanrl_utils.rlops import __main__ as rlops
+from cleanrl_utils.rlops import options, remote
+
+
+class RunDouble:
+    def __init__(self, seed, env_id="Pong-v5", state="finished", user="ada"):
+        self.id, self.name, self.state, self.tags, self.scans = f"id{seed}", f"run{seed}", state, ["v1"], 0
+        self.config = {"exp_name": "ppo", "env_id": env_id, "seed": seed, "net": {"width": 64}}
+        self.user, self.created_at = SimpleNamespace(username=user), "2025-01-01T00:00:00Z"
+        self.summary_metrics = {"_runtime": 600}
+
+    def scan_history(self, keys=None, page_size=1000):
+        self.scans += 1
+        for step in range(1, 2001):
+            score = "NaN" if step == 7 else step * self.config["seed"]
+            row = {"global_step": step, "_runtime": step / 10, "charts/episodic_return": score}
+            if set(keys) <= row.keys():  # only rows with every key come back
+                yield {key: row[key] for key in keys}
+
+
+class ApiDouble:
+    def __init__(self, runs):
+        self.all, self.failure = runs, None
+
+    def runs(self, path, filters, lazy):
+        """Lazy, like wandb's paginator: an error arrives while iterating."""
+        if path != "team/project":
+            raise ValueError(f"Could not find project {path}")
+        name, env = filters["$and"]
+        for run in self.all:
+            if (
+                run.config["exp_name"] == name["config.exp_name"]
+                and run.config["env_id"] in env["config.env_id"]["$in"]
+            ):
+                yield run
+            if self.failure:
+                raise self.failure
+
+
+@pytest.fixture
+def api(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    double = ApiDouble([RunDouble(1), RunDouble(2, user="bo"), RunDouble(3, state="crashed")])
+    monkeypatch.setattr(wandb, "Api", lambda: double)
+    return double
+
+
+def compare(query="", more=""):
+    line = f"--filters '?we=team&wpn=project' 'ppo?cl=ppo&{query}' --env-ids Pong-v5 {more}"
+    return rlops.compare(*options.parse(shlex.split(line)))
+
+
+def scores(*words):
+    return compare(*words).scores("ppo", "Pong-v5", 100).tolist()
+
+
+def test_the_double_has_wandbs_own_arguments():
+    import inspect
+
+    assert {"path", "filters", "lazy"} <= inspect.signature(public.Api.runs).parameters.keys()
+    assert list(inspect.signature(public.Run.scan_history).parameters)[:3] == ["self", "keys", "page_size"]
+
+
+def test_full_histories_are_read_once_and_filtered_the_same_offline(api):
+    assert scores() == scores() == [1950.5, 3901] and api.all[0].scans == 1
+    assert "run3 is unfinished" in compare().notes[0]
+    api.failure = AssertionError("--offline must not ask the service")
+    assert scores("user=bo&net.value.width=64&tag=v1", "--offline") == [3901]
+    with pytest.raises(UserError, match="no usable runs"):
+        scores("user=bo&seed=1", "--offline")
+    with pytest.raises(UserError, match="run once without --offline"):
+        scores("metric=other", "--offline")
+
+
+def test_an_older_spelling_is_asked_for_too(api):
+    api.all = [RunDouble(1, "PongNoFrameskip-v4")]
+    assert "those of PongNoFrameskip-v4 are used" in compare().notes[0]
+
+
+def test_errors_are_short(api):
+    with pytest.raises(UserError, match="Could not find project team/other"):
+        compare("wpn=other")
+    api.failure = wandb.errors.CommError("the connection dropped")
+    with pytest.raises(UserError, match=r"connection dropped.*--offline"):
+        compare()
+
+
+def test_the_report_holds_the_compared_runs(api, monkeypatch):
+    """The report is built by the real wandb-workspaces; only its upload is replaced."""
+    saved = []
+    monkeypatch.setattr(reports.Report, "save", lambda report: saved.append(report))
+    monkeypatch.setattr(reports.Report, "url", "the-url")
+    assert remote.save_report(compare()) == "the-url"
+    (grid,) = saved[0].blocks
+    assert saved[0].title == "Regression Report: ppo" and "['id1', 'id2']" in str(grid.runsets[0].filters)
+    assert [panel.x for panel in grid.panels] == ["global_step", "_runtime"]
