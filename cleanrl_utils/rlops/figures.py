@@ -51,7 +51,7 @@ def _legend(figure: Figure, labels: list[str], columns: int) -> None:
     handles = [Line2D([], [], linewidth=2, **_look(i)) for i in range(len(labels))]
     for count in range(min(columns, len(labels)), 0, -1):
         legend = figure.legend(handles, labels, loc="outside upper center", ncols=count)
-        width, height = legend.get_window_extent().size / figure.dpi
+        width, height = np.divide(legend.get_window_extent().size, figure.dpi)
         if width < figure.get_figwidth() or count == 1:
             break
         legend.remove()
