@@ -1,144 +1,38 @@
-"""Time RPO beside Stable-Baselines3, SBX and the bare simulator, on the CPU. Run it on a quiet machine.
+"""Measure a script's speed and memory. Run it on a quiet machine.
 
-Each contender is a process of its own. It runs once with an empty compile cache, then in interleaved rounds with the
-cache warm, and the table gives the median round. The script also runs ten times as long, to show its memory.
+python benchmark/speed.py                        # RPO beside Stable-Baselines3 and SBX
+python benchmark/speed.py --algorithm fasttd3    # FastTD3 compiled and eager, on a GPU if there is one
+python benchmark/speed.py --algorithm playground --env-id Go1JoystickFlatTerrain    # the cost of fresh starts
 """
 
-import csv
-import dataclasses
-import importlib.util
-import json
-import os
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-import psutil
-from rich.console import Console
-from rich.table import Table
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils import cli
 from cleanrl_utils.errors import require, short_errors
 
-CONTENDERS = ("cleanrl-fast", "sb3", "sbx", "simulator")
-SETTINGS = {"published": ([], 10), "fast": (["--preset", "fast"], 20)}  # flags, and iterations per timed run
 
-
-@dataclasses.dataclass
+@dataclass
 class Args:
-    env_id: str = "dm_control/walker-run-v0"  # the task
-    rounds: int = 3  # warm runs per contender
-    output: Path = Path("benchmark/results/speed.csv")  # where the table is written
+    algorithm: Literal["rpo", "fasttd3", "playground"] = "rpo"  # what to measure
+    env_id: str | None = None  # the task; by default dm_control/walker-run-v0 or CheetahRun
+    rounds: int = 3  # timed rounds, of which the median is reported
+    output: Path = Path("benchmark/results")  # the folder for the tables
 
 
-@dataclasses.dataclass
-class Timing:
-    steps_per_second: float  # from the end of the first iteration to the end of the last
-    startup: float  # seconds from launch to the end of the first iteration, less one steady iteration
-    peak_mb: float  # resident memory of the process and its children together, compilers included
+def main(args: Args) -> None:
+    require(args.rounds > 0, "--rounds must be above 0")
+    if args.algorithm == "rpo":
+        import speed_rpo
 
-
-def run_process(command: list[str], cache: Path) -> tuple[str, float]:
-    """The output of a command, and its peak memory in MB."""
-    caches = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "JAX_COMPILATION_CACHE_DIR": str(cache), "TMPDIR": str(cache)}
-    env = {**os.environ, **caches, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        process, peak = psutil.Popen(command, env=env, stdout=out, stderr=err), 0
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in [process, *process.children(recursive=True)]))
-            time.sleep(0.2)
-        out.seek(0)
-        err.seek(0)
-        require(process.returncode == 0, f"{' '.join(command[:3])} failed:\n{err.read()[-2000:]}")
-        return out.read(), peak / 1e6
-
-
-def measure(contender: str, args: rpo.Args, flags: list[str], iterations: int, cache: Path) -> Timing:
-    cache.mkdir(exist_ok=True)
-    launched = time.time()
-    if contender == "cleanrl-fast":
-        with tempfile.TemporaryDirectory() as runs:
-            flags = [*flags, "--total-timesteps", str(iterations * args.batch_size), "--eval-episodes", "1"]
-            _, peak = run_process([sys.executable, rpo.__file__, *flags, "--runs-dir", runs], cache)
-            events = EventAccumulator(str(next(Path(runs).iterdir())), {"scalars": 0}).Reload()
-            marks = [(event.wall_time, event.step) for event in events.Scalars("charts/SPS")]
+        speed_rpo.main(args.env_id or "dm_control/walker-run-v0", args.rounds, args.output)
     else:
-        settings = json.dumps({**dataclasses.asdict(args), "num_iterations": iterations})
-        output, peak = run_process(
-            [sys.executable, str(Path(__file__).with_name("peers.py")), contender, settings], cache
-        )
-        marks = json.loads(output.splitlines()[-1])
-    (first_time, first_step), (last_time, last_step) = marks[0], marks[-1]
-    rate = (last_step - first_step) / (last_time - first_time)
-    return Timing(rate, first_time - launched - first_step / rate, peak)
+        import speed_fasttd3
 
-
-def compare(setting: str, options: Args, caches: Path) -> list[dict[str, Any]]:
-    flags, iterations = SETTINGS[setting]
-    args = rpo.parse_args(flags := ["--env-id", options.env_id, *flags])
-    args.check()
-
-    def run(contender: str, length: int) -> Timing:
-        timing = measure(contender, args, flags, length, caches / f"{setting}-{contender}")
-        print(f"{setting}, {contender}, {length} iterations: {timing}", flush=True)
-        return timing
-
-    cold = {contender: run(contender, 3) for contender in CONTENDERS}
-    rounds = [{contender: run(contender, iterations) for contender in CONTENDERS} for _ in range(options.rounds)]
-    long_run = run("cleanrl-fast", 10 * iterations)
-    rows = []
-    for contender in CONTENDERS:
-        rates = [timings[contender].steps_per_second for timings in rounds]
-        rows.append(
-            {
-                "settings": setting,
-                "contender": contender,
-                "steps_per_second": round(statistics.median(rates)),
-                "slowest": round(min(rates)),
-                "fastest": round(max(rates)),
-                "startup_cold_s": round(cold[contender].startup, 1),
-                "startup_warm_s": round(statistics.median(timings[contender].startup for timings in rounds), 1),
-                "peak_cold_mb": round(cold[contender].peak_mb),
-                "peak_warm_mb": round(max(timings[contender].peak_mb for timings in rounds)),
-                "peak_10x_longer_mb": round(long_run.peak_mb) if contender == "cleanrl-fast" else "",
-            }
-        )
-    return rows
-
-
-def help_seconds() -> float:
-    began = time.monotonic()
-    subprocess.run([sys.executable, rpo.__file__, "--help"], check=True, capture_output=True)
-    return time.monotonic() - began
-
-
-def main(options: Args) -> None:
-    require(importlib.util.find_spec("sbx"), "the peers are missing; use `make speed`, or `pip install sbx-rl`")
-    require(options.rounds > 0, "--rounds must be above 0")
-    options.output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as caches:
-        rows = [row for setting in SETTINGS for row in compare(setting, options, Path(caches))]
-    peers = (row for row in rows if row["settings"] == "published" and row["contender"] in ("sb3", "sbx"))
-    baseline = max(row["steps_per_second"] for row in peers)
-    for row in rows:
-        row["times_faster_peer"] = round(row["steps_per_second"] / baseline, 2)
-    with options.output.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-    table = Table(*(name.replace("_", "\n") for name in rows[0]), title=options.env_id)
-    for row in rows:
-        table.add_row(*map(str, row.values()))
-    Console(width=120).print(table)
-    print(f"--help: {statistics.median(help_seconds() for _ in range(5)):.1f} s")
+        measure = speed_fasttd3.learner_speed if args.algorithm == "fasttd3" else speed_fasttd3.wrapper_speed
+        measure(args.env_id or "CheetahRun", args.rounds, args.output)
 
 
 if __name__ == "__main__":

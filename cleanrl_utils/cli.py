@@ -24,7 +24,10 @@ ONE_OFF = {"resume", "evaluate", "render"}
 ADJUSTABLE = ONE_OFF | {
     *("cuda", "compile", "torch_deterministic", "runs_dir", "track", "wandb_project_name", "wandb_entity"),
     *("capture_video", "export_onnx", "eval_episodes", "eval_interval", "checkpoint_interval"),
+    *("save_interval", "render_interval", "num_eval_envs", "save_replay", "compile_mode", "device_rank"),
 }
+# FastTD3's names for flags that every script has.
+ALIASES = {"env_name": "env_id", "use_wandb": "track", "project": "wandb_project_name"}
 
 
 def flag(name: str) -> str:
@@ -50,8 +53,9 @@ def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = Non
         word = rest.pop(0)
         head, equals, value = word.partition("=")
         name = head.removeprefix("--").replace("-", "_")
-        negated = name not in types and types.get(name.removeprefix("no_")) is bool
-        name = name.removeprefix("no_") if negated else name
+        positive = ALIASES.get(name.removeprefix("no_"), name.removeprefix("no_"))
+        negated = name not in types and name.startswith("no_") and types.get(positive) is bool
+        name = positive if negated else ALIASES.get(name, name)
         if not word.startswith("--") or name not in types:
             words.append(word)
             continue

@@ -26,9 +26,13 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def require_memory(size: int, what: str, flags: str) -> None:
-    total = psutil.virtual_memory().total
-    require(size < total, f"{what} needs {size / 1e9:,.1f} GB and this machine has {total / 1e9:.1f}; lower {flags}")
+def require_memory(size: int, what: str, flags: str, gpu: int | None = None) -> None:
+    total, place = psutil.virtual_memory().total, "this machine"
+    if gpu is not None:
+        import torch
+
+        total, place = torch.cuda.get_device_properties(gpu).total_memory, "the GPU"
+    require(size < total, f"{what} needs {size / 1e9:,.1f} GB and {place} has {total / 1e9:.1f}; lower {flags}")
 
 
 def choose_gl(video: bool, window: bool) -> None:
@@ -71,14 +75,18 @@ def _set_up_compiler() -> None:
     import torch._dynamo
 
     torch._dynamo.config.trace_autograd_ops = True
+    torch._dynamo.config.enable_aot_compile = True  # off by default in torch 2.11
 
 
-def compile_torch(function: F, cuda: bool) -> F:
-    """Compile `function`, with any `torch.autograd.grad` in it, as one graph that is kept on disk between runs."""
+def compile_torch(function: F, cuda: bool, mode: str = "reduce-overhead") -> F:
+    """Compile `function`, with any `torch.autograd.grad` in it, as one graph that is kept on disk between runs.
+
+    `mode` applies on a GPU, where "reduce-overhead" replays the graph as a CUDA graph.
+    """
     import torch
 
     _set_up_compiler()
-    return cast(F, torch.compile(function, dynamic=False, mode="reduce-overhead" if cuda else None))
+    return cast(F, torch.compile(function, dynamic=False, mode=mode if cuda else None))
 
 
 def compile_torch_once(function: F) -> F:
@@ -101,7 +109,8 @@ def compile_torch_once(function: F) -> F:
                 compiled = traced.aot_compile((args, {}))
                 compiled.disable_guard_check()
             except (RuntimeError, AttributeError) as error:  # an edited function may need a graph break
-                print(f"{function.__name__} is not one graph ({type(error).__name__}): slower.", file=sys.stderr)
+                reason = str(error).partition("\n")[0][:100]
+                print(f"{function.__name__} is not one graph ({reason}): slower.", file=sys.stderr)
                 compiled = torch.compile(function, dynamic=False)
         return compiled(*args)
 

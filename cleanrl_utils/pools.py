@@ -32,15 +32,19 @@ def _envpool() -> Iterator[Any]:
 
 
 def task_name(env_id: str) -> str | None:
-    """EnvPool's name for a Gymnasium or dm_control id, if it has that task."""
+    """EnvPool's name for a Gymnasium, dm_control or `playground/` id, if it has that task."""
     if suite := DM_CONTROL_ID.fullmatch(env_id):
         name = "".join(word[:1].upper() + word[1:] for word in "_".join(suite.groups()).split("_")) + "-v1"
+    elif env_id.startswith("playground/"):
+        name = env_id.removeprefix("playground/") + "-v1"
     elif env_id in gym.registry and str(gym.spec(env_id).entry_point).startswith("gymnasium.envs."):
         name = env_id
     else:
         return None
     with _envpool() as envpool:
-        return name if name in envpool.list_all_envs() else None
+        module = envpool.registration.registry.specs.get(name, [""])[0]
+    # CheetahRun-v1 is dm_control's task, which is not the same as Playground's CheetahRun.
+    return name if module and ("playground" in module) == env_id.startswith("playground/") else None
 
 
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:

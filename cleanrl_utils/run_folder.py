@@ -26,7 +26,18 @@ from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.logger import Logger
 
 FORMAT_VERSION = 1
-LIBRARIES = ("cleanrl-fast", "torch", "jax", "numpy", "gymnasium", "envpool", "mujoco", "dm-control", "shimmy")
+LIBRARIES = (
+    "cleanrl-fast",
+    "torch",
+    "jax",
+    "numpy",
+    "gymnasium",
+    "envpool",
+    "mujoco",
+    "dm-control",
+    "playground",
+    "shimmy",
+)
 
 
 @dataclasses.dataclass
@@ -74,8 +85,8 @@ def find(runs_dir: Path, run_key: str | None) -> Path | None:
     return None
 
 
-def _read(folder: Path, name: str) -> dict[str, Any]:
-    saved = storage.load_tree(folder / f"{name}.npz")
+def _read(folder: Path, name: str, without: str | None = None) -> dict[str, Any]:
+    saved = storage.load_tree(folder / f"{name}.npz", without)
     require(
         saved.get("run_id") == read_config(folder, "run")["run_id"],
         f"{folder / name}.npz belongs to another run; restore this run's own, or start a new run",
@@ -173,7 +184,7 @@ def open_run(args: Any, algorithm: str, script: str, total_steps: int, **setup: 
             remedy = "copy the run elsewhere" if args.resume else "choose another --runs-dir"
             raise UserError(f"cannot write in {folder} ({error.strerror}); {remedy}") from None
         if args.resume:
-            config, checkpoint = read_config(folder, "--resume"), _read(folder, "checkpoint")
+            config, checkpoint = read_config(folder, "--resume"), _read(folder, "checkpoint", without="state")
             if (folder / "result.json").exists():
                 if total_steps <= checkpoint["step"]:
                     print(f"{folder} is finished. A larger --total-timesteps extends it.")

@@ -48,11 +48,11 @@ def save_tree(path: Path, tree: dict[str, Any]) -> None:
         np.savez(file, allow_pickle=False, tree=outline, **arrays)
 
 
-def load_tree(path: Path) -> dict[str, Any]:
-    """The inverse of `save_tree`, with NumPy arrays for tensors. The archive's checksums reveal damage."""
+def load_tree(path: Path, without: str | None = None) -> dict[str, Any]:
+    """The inverse of `save_tree`, with NumPy arrays for tensors, less one top-level key. Checksums reveal damage."""
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            outline = arrays["tree"].tobytes()
+            outline = json.dumps({k: v for k, v in dict(json.loads(arrays["tree"].tobytes())).items() if k != without})
             return dict(json.loads(outline, object_hook=lambda x: arrays[x["__array__"]] if "__array__" in x else x))
     except FileNotFoundError:
         raise UserError(f"{path} is missing; a run started with --no-save-model cannot be reopened") from None

@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TINY, only_run, read_json, same_weights, scalars, train, user_env
 
+from cleanrl import fasttd3_playground as fasttd3
+from cleanrl import ppo_continuous_action as ppo
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils import benchmark, jobs
 from cleanrl_utils.errors import UserError
@@ -143,16 +145,19 @@ def test_ctrl_c_saves_and_the_same_command_finishes_the_run(tmp_path):
     assert "Skipping 1 finished" in subprocess.run(command, **options).stdout
 
 
-@pytest.mark.parametrize(("name", "count"), [("ppo", 3 * (6 + 48) + 10 * 61), ("rpo", 10 * (61 + 7))])
-def test_the_published_experiments_list_runs_that_the_scripts_accept(name, count):
+@pytest.mark.parametrize(
+    ("name", "script", "count"),
+    [("ppo", ppo, 3 * (6 + 48) + 10 * 61), ("rpo", rpo, 10 * (61 + 7)), ("fasttd3", fasttd3, 42)],
+)
+def test_the_published_experiments_list_runs_that_the_scripts_accept(name, script, count):
+    import gymnasium
+    import shimmy  # noqa: F401
+
     env = user_env(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     line = ["bash", f"benchmark/{name}.sh", "--workers", "0", "--no-auto-tag"]
     output = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stdout
     listed = [shlex.split(line) for line in output.splitlines() if "--seed" in line]
-    assert len(listed) == count and {words[1] for words in listed} == {f"cleanrl/{name}_continuous_action.py"}
-    import gymnasium
-    import shimmy  # noqa: F401
-
-    assert {words[-3] for words in listed} <= gymnasium.registry.keys()
+    assert len(listed) == count and {ROOT / words[1] for words in listed} == {Path(script.__file__)}
+    assert {words[-3] for words in listed} <= {*gymnasium.registry, *fasttd3.TASKS}
     for flags in {tuple(words[2:-4]) for words in listed}:
-        rpo.parse_args(list(flags)).check()
+        script.parse_args(list(flags)).check()

@@ -1,0 +1,127 @@
+"""FastTD3 and its Playground wrapper, for speed.py: the published sizes on a GPU, and `--preset fast` on a CPU."""
+
+import dataclasses
+import resource
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from measuring import write_table
+from torch.utils.flop_counter import FlopCounterMode
+
+from cleanrl import fasttd3_playground as fasttd3
+from cleanrl_utils import storage
+
+GPU = torch.cuda.is_available()
+MODES = ["default", "reduce-overhead", "max-autotune"] if GPU else ["default"]
+
+
+def settings(env_id: str, *flags: str) -> tuple[fasttd3.Args, torch.device]:
+    args = fasttd3.parse_args(["--env-id", env_id, *([] if GPU else ["--preset", "fast"]), *flags])
+    return args, fasttd3.prepare(args)
+
+
+def seconds(work: Callable[[], object], calls: int) -> float:
+    """Per call, including the wait for the GPU to finish the last."""
+    wait = torch.cuda.synchronize if GPU else lambda: None
+    wait()
+    began = time.perf_counter()
+    for _ in range(calls):
+        work()
+    wait()
+    return (time.perf_counter() - began) / calls
+
+
+def peak_flops(device: torch.device) -> float:
+    """The best rate of torch's large square products, in the precision of the updates."""
+    size, dtype = (8192, torch.bfloat16) if GPU else (2048, torch.float32)
+    x = torch.randn(size, size, dtype=dtype, device=device)
+    return 2 * size**3 / min(seconds(lambda: x @ x, 3) for _ in range(4))
+
+
+def time_round(learner: fasttd3.Learner) -> dict[str, float]:
+    """Milliseconds per iteration: of the whole, and of each part when it runs alone."""
+    batch, updates = learner.sample(), learner.args.num_updates
+    return {
+        "iteration_ms": 1e3 * seconds(learner.iterate, 100),
+        "simulator_ms": 1e3 * seconds(learner.collect, 40),
+        "sampling_ms": 1e3 * seconds(learner.sample, 40) * updates,
+        "update_ms": 1e3 * seconds(lambda: learner.update(batch), 40) * updates,
+    }
+
+
+def memory_per_announced_byte(learner: fasttd3.Learner) -> float:
+    """How far the peak grows when a replay buffer of 1.9 GB is filled, sampled and saved."""
+    slots = int(1.9e9 * learner.replay.slots / learner.replay.bytes)
+    args, step = dataclasses.replace(learner.args, buffer_size=slots, total_timesteps=slots), learner.collect()
+    before = torch.cuda.memory_allocated() if GPU else psutil.Process().memory_info().rss
+    if GPU:
+        torch.cuda.reset_peak_memory_stats()
+    learner.replay = fasttd3.Replay(learner.envs, args)
+    for _ in range(slots):
+        learner.replay.add(step)
+    learner.sample()
+    with tempfile.TemporaryDirectory() as folder:
+        storage.save_tree(Path(folder, "checkpoint.npz"), learner.state_dict())
+    peak = torch.cuda.max_memory_allocated() if GPU else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return (peak - before) / learner.replay.bytes
+
+
+def learner_speed(env_id: str, rounds: int, output: Path) -> None:
+    learners = {}
+    for mode in ["eager", *MODES]:
+        args, device = settings(env_id, *(["--no-compile"] if mode == "eager" else ["--compile-mode", mode]))
+        learners[mode] = learner = fasttd3.Learner(args, device)
+        learner.envs.start()
+        print(f"{mode}: warmed up in {20 * seconds(learner.iterate, 20):.0f} s", flush=True)
+    with FlopCounterMode(display=False) as counter:
+        for _ in range(args.policy_frequency):
+            learners["eager"].update(learners["eager"].sample())
+    flops, peak = counter.get_total_flops() * args.num_updates / args.policy_frequency, peak_flops(device)
+    timed = [{mode: time_round(learner) for mode, learner in learners.items()} for _ in range(rounds)]
+    rows: list[dict[str, Any]] = []
+    for mode in learners:
+        row = {name: round(statistics.median(x[mode][name] for x in timed), 2) for name in timed[0][mode]}
+        rows.append({"mode": mode, **row, "steps_per_second": round(1e3 * args.num_envs / row["iteration_ms"])})
+        rows[-1]["times_eager"] = round(rows[0]["iteration_ms"] / row["iteration_ms"], 2)
+        rows[-1]["update_share_of_peak"] = round(1e3 * flops / row["update_ms"] / peak, 2)
+    name = torch.cuda.get_device_name() if GPU else "CPU"
+    write_table(rows, output / f"speed_fasttd3_{device.type}.csv", f"{env_id}, {name}, {peak / 1e9:,.0f} GFLOP/s")
+    print(f"Peak memory grows by {memory_per_announced_byte(learners['eager']):.2f} times the announced replay size.")
+
+
+def wrapper_speed(env_id: str, rounds: int, output: Path) -> None:
+    """`Envs.step` over one time limit, against the task's bare steps plus one reset per episode that ended."""
+    args, device = settings(env_id, "--env-backend", "jax")
+    envs = fasttd3.Envs(args, device, training=True)
+    jax, task, bridge = envs.sim.jax, envs.sim.task, envs.sim.dlpack
+    reset = jax.jit(lambda keys: envs.sim.like_a_start(jax.vmap(task.reset)(keys)))
+    step = jax.jit(lambda *inputs: envs.sim.like_a_start(jax.vmap(task.step)(*inputs)), donate_argnums=0)
+    keys = jax.device_put(jax.random.split(jax.random.PRNGKey(0), envs.count), envs.sim.jax_device)
+    torch.manual_seed(0)
+    actions = list((0.5 * torch.randn(envs.time_limit, envs.count, envs.action_size, device=device)).clamp(-1, 1))
+    jax_actions = [bridge.to_jax(x, envs.sim.jax_device) for x in actions]
+
+    def one_round(length: int) -> dict[str, float]:
+        envs.start()
+        began = time.perf_counter()
+        episodes = torch.stack([envs.step(x)["ended"] for x in actions[:length]]).sum().item() / envs.count
+        wrapped, began = time.perf_counter() - began, time.perf_counter()
+        state = jax.block_until_ready(reset(keys))
+        resets, began = episodes * (time.perf_counter() - began), time.perf_counter()
+        for x in jax_actions[:length]:
+            state = step(state, x)
+        jax.block_until_ready(state)
+        steps = time.perf_counter() - began
+        times = {"wrapped_s": wrapped, "bare_steps_s": steps, "resets_s": resets, "ratio": wrapped / (steps + resets)}
+        return {"episodes_per_env": episodes, **times}
+
+    one_round(2)
+    timed = [one_round(envs.time_limit) for _ in range(rounds)]
+    row = {"envs": envs.count, **{name: round(statistics.median(x[name] for x in timed), 2) for name in timed[0]}}
+    write_table([row], output / f"speed_{args.task}_wrapper_{device.type}.csv", env_id)

@@ -1,0 +1,36 @@
+"""Run under torchrun by test_fasttd3_training.py: one whole run, and one that is stopped and resumed."""
+
+import os
+import signal
+import sys
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+import torch
+from fasttd3_helpers import CPU, train
+from helpers import only_run, resume
+
+from cleanrl import fasttd3_playground as fasttd3
+from cleanrl_utils import distributed
+
+root, iterate, stop_at = Path(sys.argv[1]), fasttd3.Learner.iterate, None
+
+
+def checked(learner):
+    step = iterate(learner)
+    ranks = distributed.gather(learner.modules.state_dict())
+    if ranks:
+        torch.testing.assert_close(*ranks, atol=0, rtol=0)
+    if learner.iteration == stop_at:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return step
+
+
+fasttd3.Learner.iterate = checked
+with distributed.joined(CPU):
+    distributed.joined = lambda device: nullcontext()  # the three runs share one group
+    train(root / "whole", "--eval-interval 3 --save-interval 4")
+    stop_at = 7
+    with suppress(SystemExit):
+        train(root / "cut")
+    resume(fasttd3, only_run(root / "cut"))
