@@ -432,9 +432,11 @@ class Envs:
         obs, rewards, terminated = self.sim.step(actions.clamp(-1, 1))
         step = end_episodes((self.obs, self.returns, self.lengths), obs, rewards, terminated, self.time_limit)
         step |= {"obs": self.obs, "actions": actions}
-        self.obs = self.sim.reset(step["ended"]).nan_to_num(0, 0, 0)
-        self.returns, self.lengths = (torch.where(step["ended"], 0, step[name]) for name in ("returns", "lengths"))
-        self.nonfinite_resets += step["broken"].sum()
+        self.obs, self.returns, self.lengths = obs, step["returns"], step["lengths"]
+        if obs.is_cuda or step["ended"].any():  # on a GPU, asking would mean waiting
+            self.obs = self.sim.reset(step["ended"]).nan_to_num(0, 0, 0)
+            self.returns, self.lengths = (torch.where(step["ended"], 0, x) for x in (self.returns, self.lengths))
+            self.nonfinite_resets += step["broken"].sum()
         return step
 
     def state_dict(self) -> dict[str, Any]:
