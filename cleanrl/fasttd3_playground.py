@@ -153,8 +153,9 @@ FAST = {
     "num_envs": 32,
     "num_eval_envs": 32,
     "buffer_size": 10_240,
-    "batch_size": 512,
-    "num_steps": 3,
+    "batch_size": 256,
+    "gamma": 0.99,
+    "num_steps": 5,
     "num_updates": 2,
     "critic_hidden_dim": 256,
     "actor_hidden_dim": 128,
@@ -169,7 +170,8 @@ def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     chosen = {f"task {args.task}": TASKS[args.task]} if args.task in TASKS else {}
     if args.preset == "fast":
-        chosen["preset fast"] = FAST
+        own_support = "v_max" in TASKS.get(args.task, {})  # if not, rewards are scaled to fit the default one
+        chosen["preset fast"] = FAST | {"reward_normalization": not own_support}
     return chosen
 
 
