@@ -149,10 +149,9 @@ TUNED_REWARD = {
     **{"tracking_lin_vel": 1.25, "feet_phase": 1.0, "ang_vel_xy": -0.3, "orientation": -5.0},
 }
 FAST = {
-    "total_timesteps": 15_000,
+    "total_timesteps": 12_000,
     "num_envs": 32,
     "num_eval_envs": 32,
-    "buffer_size": 10_240,
     "batch_size": 256,
     "gamma": 0.99,
     "num_steps": 5,
@@ -164,6 +163,11 @@ FAST = {
     "critic_learning_rate_end": 1e-4,
     "actor_learning_rate_end": 1e-4,
 }
+FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
+FAST_TASKS: dict[str, dict[str, Any]] = {
+    "CartpoleBalance": {"total_timesteps": 6000},
+    **{task: {"total_timesteps": 50_000, "gamma": 0.97, "num_steps": 3} for task in TASKS if task.startswith("Go1")},
+}
 
 
 def presets(args: Args) -> cli.Presets:
@@ -171,7 +175,8 @@ def presets(args: Args) -> cli.Presets:
     chosen = {f"task {args.task}": TASKS[args.task]} if args.task in TASKS else {}
     if args.preset == "fast":
         own_support = "v_max" in TASKS.get(args.task, {})  # if not, rewards are scaled to fit the default one
-        chosen["preset fast"] = FAST | {"reward_normalization": not own_support}
+        chosen["preset fast"] = FAST | FAST_TASKS.get(args.task, {}) | {"reward_normalization": not own_support}
+        chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
     return chosen
 
 
