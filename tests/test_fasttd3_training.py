@@ -16,14 +16,24 @@ from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError
 
 LEARN = (
-    "--max-episode-steps 200 --total-timesteps 1200 --buffer-size 1200 --batch-size 64 --num-updates 1 --num-steps 3 "
-    "--critic-hidden-dim 64 --actor-hidden-dim 32 --critic-learning-rate 3e-3 --actor-learning-rate 1e-3 --num-atoms 51"
+    "--env-id CartpoleSwingup --max-episode-steps 100 --total-timesteps 1500 --buffer-size 1500 --batch-size 64 "
+    "--num-updates 1 --num-steps 10 --gamma 0.99 --num-atoms 51 --std-max 1 --critic-hidden-dim 64 "
+    "--actor-hidden-dim 32 --critic-learning-rate 3e-3 --actor-learning-rate 1e-3"
 )
 
 
-def test_it_learns_to_balance(tmp_path):
+def test_it_learns_to_swing_the_pole_up(tmp_path):
     untrained, trained = (train(tmp_path, f"{LEARN} {more}") for more in ("--total-timesteps 1", ""))
-    assert read_json(untrained / "result.json")["eval_return"] < 185 < read_json(trained / "result.json")["eval_return"]
+    assert read_json(untrained / "result.json")["eval_return"] < 0.1
+    assert read_json(trained / "result.json")["eval_return"] > 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", ["fasttd3", "fasttd3_simbav2"])
+def test_the_fast_preset_balances_the_pole(tmp_path, agent):
+    flags = f"--env-id CartpoleBalance --preset fast --no-cuda --agent {agent}".split()
+    folder = fasttd3.train(fasttd3.parse_args([*flags, "--runs-dir", str(tmp_path)]))
+    assert read_json(folder / "result.json")["eval_return"] > 950
 
 
 def test_compiled_updates_match_eager():
@@ -154,7 +164,9 @@ LOCAL = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "12
             "",
             {"env_id": "CheetahRun", "v_max": 500, "num_steps": 3, "gamma": 0.97, "batch_size": 32768, "track": False},
         ),
-        ("--preset fast", {"v_max": 500, "num_envs": fasttd3.FAST["num_envs"]}),
+        ("--preset fast", {"v_max": 500, "reward_normalization": False, "num_envs": 32, "gamma": 0.99}),
+        ("--preset fast --env-id Go1Getup", {"reward_normalization": True, "gamma": 0.97, "std_max": 0.8}),
+        ("--preset fast --agent fasttd3_simbav2", {"critic_hidden_dim": 64, "weight_decay": 0}),
         ("--env_name playground/Go1Getup", {"num_updates": 8, "std_max": 0.8, "total_timesteps": 50_000, "v_max": 10}),
         ("--env_name=LeapCubeReorient --gamma 0.97", {"gamma": 0.97, "use_cdq": False, "v_min": -50}),
         ("--use_wandb --project p --no_amp", {"track": True, "wandb_project_name": "p", "amp": False}),
