@@ -50,11 +50,13 @@ def read_table(path: Path) -> dict[str, dict[str, float]]:
     require(first is not None, f"{path} has no row that starts with an Atari game, such as Pong-v5")
     assert first is not None
     at = next(i for i, cell in enumerate(rows[first][1]) if game_of(cell))
+    require(at < len(rows[first][1]) - 1, f"{path} has its games in the last column; move them before the scores")
     headers = [cells for _, cells in rows[:first] if any(cells[at + 1 :]) and not cells[0].lower().startswith("sep=")]
     require(headers, f"{path} has no header above line {rows[first][0]}; add a line that names the columns")
     header = headers[-1]
+    scores_only = all(re.match(r"[-−]?\d|$", cell) for cell in header[at + 1 :])  # a first row whose game is misspelt?
     require(
-        not re.search(r"-v\d+$", header[at]),
+        not re.search(r"-v\d+$", header[at]) and not (header[at] and scores_only and len(headers) > 1),
         f"{path}: {header[at]!r} is not one of the 57 games, or a header is missing",
     )
     columns = {i: spreadsheet.from_text(name) for i, name in enumerate(header) if i > at and name}

@@ -54,6 +54,8 @@ def test_what_a_spreadsheet_does_changes_nothing(tmp_path, data):
     ("text", "message"),
     [
         (TEXT.replace("Pong-v5", "Pnog-v5"), "'Pnog-v5' is not one of the 57"),
+        (TEXT.replace("Alien-v5", "Alein"), "'Alein' is not one of the 57"),
+        ("ppo,game\n20.5,Pong-v5\n", "games in the last column"),
         (TEXT + "ALE/Pong-v5,1,2,3,4\n", "Pong is also on line"),
         (TEXT.replace("1736.39", "high"), "line 2, column 'ppo_atari_envpool_xla_jax': 'high' is not a number"),
         (TEXT.replace(".", ","), "more cells than the header"),
