@@ -59,7 +59,7 @@ def test_noise_levels_are_redrawn_only_when_an_episode_ends():
 
 
 def test_envpool_keeps_the_last_observation_and_hides_privileged_state_from_the_actor():
-    learner = started("--env-id playground/Go1JoystickFlatTerrain")
+    learner = started("--env-id playground/Go1JoystickFlatTerrain --num-updates 2")
     assert (learner.envs.backend, learner.envs.sim.sizes) == ("envpool", (48, 123, 12))
     limited = rollout(learner.envs, 11)
     endless = rollout(started("--env-id Go1JoystickFlatTerrain --max-episode-steps 99").envs, 6)

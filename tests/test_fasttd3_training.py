@@ -65,7 +65,7 @@ def test_resume_is_exact(tmp_path, monkeypatch, agent, stop):
 
 def test_a_large_buffer_is_saved_only_on_request_and_otherwise_refilled(tmp_path, monkeypatch, capsys):
     with stop_at(monkeypatch, 6):
-        train(tmp_path, "--buffer-size 1e7 --total-timesteps 1e7")  # 2 GB, of which six slots are touched
+        train(tmp_path, "--buffer-size 1.1e7 --total-timesteps 1.1e7")  # 2.2 GB, of which six slots are touched
     folder = only_run(tmp_path)
     assert storage.load_tree(folder / "checkpoint.npz")["state"]["ranks"][0]["replay"] is None
     with stop_at(monkeypatch, 8):
@@ -165,7 +165,8 @@ LOCAL = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "12
             {"env_id": "CheetahRun", "v_max": 500, "num_steps": 3, "gamma": 0.97, "batch_size": 32768, "track": False},
         ),
         ("--preset fast", {"v_max": 500, "reward_normalization": False, "num_envs": 32, "gamma": 0.99}),
-        ("--preset fast --env-id Go1Getup", {"reward_normalization": True, "gamma": 0.97, "std_max": 0.8}),
+        ("--preset fast --env-id Go1Getup", {"reward_normalization": True, "num_updates": 2, "std_max": 0.8}),
+        ("--preset fast --env-id Go1JoystickFlatTerrain", {"gamma": 0.97, "std_max": 0.3}),
         ("--preset fast --agent fasttd3_simbav2", {"critic_hidden_dim": 64, "weight_decay": 0}),
         ("--env_name playground/Go1Getup", {"num_updates": 8, "std_max": 0.8, "total_timesteps": 50_000, "v_max": 10}),
         ("--env_name=LeapCubeReorient --gamma 0.97", {"gamma": 0.97, "use_cdq": False, "v_min": -50}),
