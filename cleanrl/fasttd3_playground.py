@@ -802,20 +802,20 @@ class Learner:
         self.args, self.device, self.envs = args, device, Envs(args, device, training=True)
         self.replay = Replay(self.envs, args)
         torch.manual_seed(int(np.random.SeedSequence([args.seed, distributed.rank()]).generate_state(1)[0]))
-        self.agent = Agent(*self.envs.sim.sizes, args)
+        self.agent = Agent(self.envs.obs_size, self.envs.critic_obs_size, self.envs.action_size, args)
         self.critic_adam, self.actor_adam = AdamW(self.agent.critics), AdamW(self.agent.policy)
         self.modules = nn.ModuleDict({"agent": self.agent, "critic": self.critic_adam, "actor": self.actor_adam})
         distributed.copy_from_rank_zero(self.modules.to(device))
         self.noise_scales, self.discounted_returns = self.draw_noise_scales(), torch.zeros(args.num_envs, device=device)
         self.iteration, self.updates, self.refill = 0, 0, 0
         self.metrics: dict[tuple[str, ...], Tensor] = {}
-        self.compiled, cuda = args.compile and machine.can_compile(), device.type == "cuda"
-        self.act, self.make_batch, self.critic_step, self.actor_step = (
-            machine.compile_torch(function, cuda, mode) if self.compiled else function
-            for function, mode in zip(
-                (act, make_batch, critic_step, actor_step), ["default"] * 2 + [args.compile_mode] * 2, strict=True
-            )
-        )
+        self.compiled = args.compile and machine.can_compile()
+
+        def compiled(function: Any, mode: str) -> Any:
+            return machine.compile_torch(function, device.type == "cuda", mode) if self.compiled else function
+
+        self.act, self.make_batch = compiled(act, "default"), compiled(make_batch, "default")
+        self.critic_step, self.actor_step = (compiled(step, args.compile_mode) for step in (critic_step, actor_step))
 
     def draw_noise_scales(self) -> Tensor:
         return torch.empty(self.args.num_envs, 1, device=self.device).uniform_(self.args.std_min, self.args.std_max)
@@ -866,7 +866,7 @@ class Learner:
     def state_dict(self) -> dict[str, Any]:
         """Complete on rank 0, which gathers what each process has of its own."""
         rng = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
-        own = {"envs": self.envs.state_dict(), "rng": {self.device.type: rng}}
+        own: dict[str, Any] = {"envs": self.envs.state_dict(), "rng": {self.device.type: rng}}
         own |= {"noise_scales": self.noise_scales.cpu(), "discounted_returns": self.discounted_returns.cpu()}
         keep = self.args.save_replay or self.replay.bytes * distributed.size() <= 2e9
         own["replay"] = self.replay.state_dict() if keep else None
@@ -951,7 +951,7 @@ def train(args: Args) -> Path | None:
             if args.checkpoint_path:
                 warm_start(learner.agent, args.checkpoint_path, args)
             learner.envs.start()
-        setup = {"device": str(device), "jax_device": str(playground.jax_device(device.index))}
+        setup: dict[str, Any] = {"device": str(device), "jax_device": str(playground.jax_device(device.index))}
         setup |= {"backend": learner.envs.backend, "compiled": learner.compiled, "processes": distributed.size()}
         setup |= {"time_limit": learner.envs.time_limit, "replay_gb": float(f"{learner.replay.bytes / 1e9:.3g}")}
         total = args.total_timesteps * args.num_envs * distributed.size()

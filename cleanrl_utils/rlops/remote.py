@@ -116,8 +116,8 @@ def save_report(comparison: Comparison) -> str:
             present = [(x, cell) for x in comparison.experiments if (cell := comparison.cells.get((x.label, env_id)))]
             runsets = [
                 reports.Runset(
-                    entity=x.entity,
-                    project=x.project,
+                    entity=str(x.entity),
+                    project=str(x.project),
                     name=x.label,
                     filters=f"Metric('ID') in {[run.wandb_id for run in cell.runs]}",
                     groupby=[f"config.{x.name_key}"],
@@ -135,8 +135,8 @@ def save_report(comparison: Comparison) -> str:
                 )
                 for axis, title in ((last.xaxis, "Steps"), ("_runtime", "Time"))
             ]
-            grids.append(reports.PanelGrid(runsets=runsets, panels=panels))
+            grids.append(reports.PanelGrid(runsets=runsets, panels=[*panels]))
         title = f"Regression Report: {last.name}"[:128]
-        report = reports.Report(entity=last.entity, project=last.project, title=title, blocks=grids)
+        report = reports.Report(entity=str(last.entity), project=str(last.project), title=title, blocks=[*grids])
         report.save()
         return str(report.url)
