@@ -149,7 +149,7 @@ TUNED_REWARD = {
     **{"tracking_lin_vel": 1.25, "feet_phase": 1.0, "ang_vel_xy": -0.3, "orientation": -5.0},
 }
 FAST = {
-    "total_timesteps": 12_000,
+    "total_timesteps": 24_000,
     "num_envs": 32,
     "num_eval_envs": 32,
     "batch_size": 256,
