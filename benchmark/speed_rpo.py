@@ -22,7 +22,8 @@ from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.errors import require
 
 CONTENDERS = ("cleanrl-fast", "sb3", "sbx", "simulator")
-SETTINGS = {"published": ([], 5), "fast": (["--preset", "fast"], 8)}  # flags, and iterations per timed run
+# Flags, and iterations per timed run. The peers play whole episodes in every env, so the script does too.
+SETTINGS = {"published": ([], 5), "fast": (["--preset", "fast", "--short-envs", "0"], 8)}
 
 
 @dataclasses.dataclass

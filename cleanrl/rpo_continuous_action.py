@@ -60,6 +60,7 @@ class Args:
     num_envs: int = 1  # envs stepped side by side
     num_steps: int = 2048  # steps per env in each iteration
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    short_envs: float = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
     rescale_actions: bool = False  # act in [-1, 1], stretched to the bounds, rather than in the env's own units
     hidden_size: int = 64  # width of the two hidden layers of the actor and of the critic
     learning_rate: float = 3e-4  # Adam's step size
@@ -91,6 +92,7 @@ class Args:
         for name in ("gamma", "gae_lambda"):
             require(0 <= getattr(self, name) <= 1, f"{cli.flag(name)} must be from 0 to 1")
         require(0 <= self.rpo_alpha < math.inf, "--rpo-alpha must be 0 or more")
+        require(0 <= self.short_envs < 1, "--short-envs must be at least 0 and below 1")
         require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")
         require(self.eval_episodes or not (self.evaluate or self.capture_video), "--eval-episodes must be above 0")
         self.batch_size = self.num_envs * self.num_steps
@@ -106,6 +108,7 @@ FAST = {
     "num_envs": 32,
     "num_steps": 128,
     "stagger": True,
+    "short_envs": 0.75,
     "rescale_actions": True,
     "hidden_size": 128,
     "learning_rate": 1e-3,
@@ -246,6 +249,8 @@ class Envs:
         else:
             self.sim = GymnasiumSim([env, *(make_env(args.env_id) for _ in range(count - 1))], keys)
         self.entropy, self.stagger, self.ids = (args.seed, int(training)), args.stagger, np.arange(count)
+        self.full_length = count - int(args.short_envs * count)  # how many envs play whole episodes; they come first
+        self.usual_limits = np.where(self.ids < self.full_length, self.time_limit, math.ceil(self.time_limit / 10))
         self.obs, self.returns = np.zeros((count, self.obs_size)), np.zeros(count)
         self.episodes, self.lengths, self.limits = np.zeros((3, count), np.int64)
         self.steps, self.nonfinite_resets, self.shape = 0, 0, (count, *self.space.shape)
@@ -259,11 +264,11 @@ class Envs:
     def start(self) -> None:
         self.reset(self.ids)
         if self.stagger:
-            self.limits[:] = np.ceil(self.time_limit * (self.ids + 1) / len(self.ids))
+            self.limits[:] = np.ceil(self.usual_limits * (self.ids % self.full_length + 1) / self.full_length)
 
     def reset(self, ids: np.ndarray) -> None:
         self.episodes[ids] += 1
-        self.returns[ids], self.lengths[ids], self.limits[ids] = 0, 0, self.time_limit
+        self.returns[ids], self.lengths[ids], self.limits[ids] = 0, 0, self.usual_limits[ids]
         self.obs[ids] = self.sim.reset(ids, self.seeds(ids))
         require(np.isfinite(self.obs).all(), "--env-id: the env's reset() gave a NaN or infinite observation")
 
@@ -280,7 +285,8 @@ class Envs:
         self.lengths += 1
         ended = terminated | truncated | (self.lengths >= self.limits)
         for i in ended.nonzero()[0].tolist():
-            if terminated[i] or truncated[i] or self.limits[i] == self.time_limit:  # a staggered start is no episode
+            whole = terminated[i] or truncated[i] or self.limits[i] == self.time_limit  # not a staggered start
+            if whole and i < self.full_length:
                 self.finished.append((self.steps + i + 1, float(self.returns[i]), int(self.lengths[i])))
         self.steps += len(obs)
         return rewards, terminated, ended

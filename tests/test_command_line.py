@@ -94,6 +94,7 @@ def test_the_summary_shows_what_was_applied(capsys):
         ("--total-timesteps 15", "--total-timesteps must be at least.*16"),
         ("--num-envs 1e6 --num-steps 1e6 --total-timesteps 1e12", "GB.*lower --num-envs or --num-steps"),
         ("--gamma 1.5", "--gamma"),
+        ("--short-envs 1", "--short-envs"),
         ("--learning-rate nan", "--learning-rate"),
         ("--seed -1", "--seed"),
         ("--cuda=maybe", "--cuda takes True or False"),

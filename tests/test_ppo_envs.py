@@ -81,6 +81,15 @@ def test_envpool_never_steps_into_a_reset(script, task):
     assert envs.finished == [(step, approx(episode.sum()), 6) for step, episode in whole]
 
 
+def test_short_envs_restart_early_as_time_limits_and_are_not_scored(script):
+    flags = "--env-id Pendulum-v1 --num-envs 4 --max-episode-steps 20 --short-envs 0.5 --stagger"
+    _, envs, rollout = raw_rollout(script, flags, 20)
+    ends = [ended.nonzero()[0].tolist() for ended in rollout["ended"].T]
+    assert ends == [[9], [19], [*range(0, 20, 2)], [*range(1, 20, 2)]] and not rollout["terminated"].any()
+    assert envs.finished == [(78, approx(rollout["rewards"][:, 1].sum()), 20)]
+    assert script.Envs(tiny_args(script, flags), training=False).usual_limits.tolist() == [20]
+
+
 def test_envpool_reports_a_fall_on_the_last_step_as_termination(script):
     def first_end(flags):
         torch.manual_seed(0)
