@@ -159,12 +159,13 @@ FAST = {
     "critic_hidden_dim": 256,
     "actor_hidden_dim": 128,
     "critic_learning_rate": 1e-3,
-    "actor_learning_rate": 1e-3,
+    "actor_learning_rate": 3e-4,
     "critic_learning_rate_end": 1e-4,
     "actor_learning_rate_end": 1e-4,
 }
 FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
-FAST_GO1 = {"total_timesteps": 45_000, "gamma": 0.97, "num_steps": 3}
+FAST_SIMBA |= {"actor_learning_rate": 1e-3}  # at this rate the plain actor's tanh can saturate for good
+FAST_GO1 = {"total_timesteps": 45_000, "gamma": 0.97, "num_steps": 3, "actor_learning_rate": 1e-3}
 FAST_GO1 |= {"policy_noise": 0.05, "std_min": 0.05, "std_max": 0.3}  # with more, most rewards are clipped to 0
 FAST_TASKS: dict[str, dict[str, Any]] = {
     "CartpoleBalance": {"total_timesteps": 6000},
