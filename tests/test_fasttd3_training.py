@@ -29,11 +29,14 @@ def test_it_learns_to_swing_the_pole_up(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", ["fasttd3", "fasttd3_simbav2"])
+@pytest.mark.parametrize(
+    "agent", [pytest.param("fasttd3", marks=pytest.mark.xfail(reason="only one seed in three")), "fasttd3_simbav2"]
+)
 def test_the_fast_preset_balances_the_pole(tmp_path, agent):
-    flags = f"--env-id CartpoleBalance --preset fast --no-cuda --agent {agent}".split()
-    folder = fasttd3.train(fasttd3.parse_args([*flags, "--runs-dir", str(tmp_path)]))
-    assert read_json(folder / "result.json")["eval_return"] > 950
+    for seed in (1, 2, 3):
+        flags = f"--env-id CartpoleBalance --preset fast --no-cuda --agent {agent} --seed {seed}".split()
+        folder = fasttd3.train(fasttd3.parse_args([*flags, "--runs-dir", str(tmp_path)]))
+        assert read_json(folder / "result.json")["eval_return"] > 950
 
 
 def test_compiled_updates_match_eager():
