@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from google_crc32c import value as crc32c
@@ -32,15 +33,17 @@ def records(path: Path, limit: int = -1) -> Iterator[bytes]:
         crc = crc32c(chunk)
         return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
-    while at + 12 <= len(data):
+    size = len(data)
+    while at + 12 <= size:
         end = at + 12 + length(data, at)[0]
-        if end + 4 > len(data) and masked(data[at : at + 8]) == checksum(data, at + 8)[0]:
+        cut_short = end + 4 > size
+        if cut_short and masked(data[at : at + 8]) == checksum(data, at + 8)[0]:
             break
-        if end + 4 > len(data) or masked(payload := data[at + 12 : end]) != checksum(data, end)[0]:
+        if cut_short or masked(payload := data[at + 12 : end]) != checksum(data, end)[0]:
             raise UnreadableError(f"is damaged ({path.name} fails its checksum at byte {at})")
         yield payload
         at = end + 4
-    if at < len(data):
+    if at < size:
         raise EOFError
 
 
@@ -66,11 +69,11 @@ def read_series(folder: Path, tag: str) -> tuple[Series, int]:
                     origin = Event.FromString(payload).wall_time - elapsed
                 if needle in payload:  # much cheaper than parsing every record
                     event = Event.FromString(payload)
-                    for item in event.summary.value:
+                    for item in event.summary.value[:]:  # a list is quicker to walk than protobuf's container
                         if item.tag == tag:
                             steps.append(event.step)
                             seconds.append(event.wall_time - origin)
-                            values.append(item.simple_value if not item.HasField("tensor") else _scalar(item.tensor))
+                            values.append(item.simple_value or _scalar(item))
                 elif len(payload) < SMALL_RECORD and previous:
                     event = Event.FromString(payload)
                     if event.session_log.status == SessionLog.START:
@@ -91,8 +94,10 @@ def read_series(folder: Path, tag: str) -> tuple[Series, int]:
     return series, max(last_step, int(max(steps)))
 
 
-def _scalar(tensor: object) -> float:
+def _scalar(item: Any) -> float:
+    if not item.HasField("tensor"):
+        return float(item.simple_value)
     from tensorboard.util.tensor_util import make_ndarray
 
-    value = make_ndarray(tensor)
+    value = make_ndarray(item.tensor)
     return float(value.item()) if value.size == 1 and value.dtype.kind in "fiu" else np.nan
