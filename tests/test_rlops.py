@@ -208,6 +208,17 @@ def test_the_committed_results_are_readable():
     assert len(scores["rpo_continuous_action", "dm_control/walker-run-v0"]) == 3 and "damaged" not in notes
 
 
+def test_sample_efficiency_starts_at_the_first_logged_point(runs, monkeypatch):
+    from cleanrl_utils.rlops import aggregate
+
+    for seed in (1, 2, 3):
+        own_run(runs, "a", "E-v0", seed, [seed, 9], steps=[80, 100])
+    seen, estimate = [], aggregate.estimate
+    monkeypatch.setattr(aggregate, "estimate", lambda *args: seen.append(estimate(*args)) or seen[-1])
+    assert rlops.main(["--filters", "a", "--rliable"]) == 0
+    assert seen[0].steps["a"].round().tolist() == [80, 85, 90, 95, 100]
+
+
 def test_the_regression_check(runs):
     for seed in (1, 2, 3):
         for name, score in (("base", 100 + seed), ("same", 99.5 + seed), ("worse", 80 + seed)):

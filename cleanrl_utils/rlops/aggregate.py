@@ -33,6 +33,9 @@ def estimate(comparison: Comparison, options: Any) -> Estimates:
     if skipped := [env_id for env_id in comparison.env_ids if env_id not in env_ids]:
         comparison.notes.append(f"--rliable leaves out {', '.join(skipped)}, which not every experiment has")
     shares = np.arange(1, options.nsubsamples + 1) / options.nsubsamples
+    series = [x for key in itertools.product(labels, env_ids) for x in comparison.cells[key].series]
+    earliest = max(x.steps[0] / max(x.steps[-1], 1) for x in series)
+    shares = shares[shares >= earliest]  # before its first point, a run has no score
     scores, steps, seconds = {}, {}, {}
     for label in labels:
         cells = [comparison.cells[label, env_id].series for env_id in env_ids]
