@@ -1,4 +1,4 @@
-"""What the speed benchmarks share: running a process while watching its memory, and writing a table."""
+"""What the speed benchmarks share: watching a process, reading its pace, the machine's peak, and writing a table."""
 
 import csv
 import os
@@ -11,7 +11,9 @@ from typing import Any
 import psutil
 from rich.console import Console
 from rich.table import Table
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from cleanrl_utils import machine
 from cleanrl_utils.errors import require
 
 
@@ -27,6 +29,23 @@ def run_process(command: list[str], **variables: str) -> tuple[str, float]:
         err.seek(0)
         require(process.returncode == 0, f"{' '.join(command[:3])} failed:\n{err.read()[-2000:]}")
         return out.read(), peak / 1e6
+
+
+def logged_marks(folder: Path) -> list[tuple[float, int]]:
+    """The (unix time, transitions so far) at which a run logged its speed."""
+    events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
+    return [(event.wall_time, event.step) for event in events.Scalars("charts/SPS")]
+
+
+def peak_flops(gpu: bool = False) -> float:
+    """The best rate of torch's large square products: float32 on the CPU, and bfloat16 on a GPU."""
+    import torch
+    from torch.utils.benchmark import Timer
+
+    size, dtype = (8192, torch.bfloat16) if gpu else (2048, torch.float32)
+    x = torch.randn(size, size, dtype=dtype, device="cuda" if gpu else "cpu")
+    timer = Timer("x @ x", globals={"x": x}, num_threads=machine.cores())
+    return 2 * size**3 / min(timer.timeit(3).mean for _ in range(4))
 
 
 def write_table(rows: list[dict[str, Any]], path: Path, title: str) -> None:

@@ -1,10 +1,11 @@
-"""What speed.py runs beside the scripts: a peer's PPO, or the bare simulator, with the settings of RPO's flags.
+"""What speed.py runs beside the scripts: a peer's PPO or DDPG, or the bare simulator, given a script's flags.
 
-    python benchmark/peers.py sb3|sbx|simulator SETTINGS_JSON
+    python benchmark/peers.py sb3|sbx|simulator|sb3-ddpg|sbx-ddpg SETTINGS_JSON
 
 The last line of output lists (unix time, transitions so far) at the end of each iteration.
 """
 
+import importlib
 import json
 import sys
 import time
@@ -76,10 +77,8 @@ def pool_as_vec_env(pool: Any) -> Any:
     return PoolVecEnv(len(pool), space, pool.action_space)
 
 
-def run_peer(library: str, args: SimpleNamespace) -> Marks:
-    import torch
+def timed_learning(model: Any, steps: int) -> Marks:
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     marks: Marks = []
 
@@ -90,6 +89,14 @@ def run_peer(library: str, args: SimpleNamespace) -> Marks:
         def _on_rollout_start(self) -> None:
             if self.model.num_timesteps:
                 marks.append((time.time(), self.model.num_timesteps))
+
+    model.learn(steps, callback=Stopwatch())
+    return [*marks, (time.time(), model.num_timesteps)]
+
+
+def run_peer(library: str, args: SimpleNamespace) -> Marks:
+    import torch
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
     sim = make_simulator(args)
     envs = pool_as_vec_env(sim) if args.num_envs > 1 else DummyVecEnv([lambda: gym.wrappers.FlattenObservation(sim)])
@@ -124,11 +131,39 @@ def run_peer(library: str, args: SimpleNamespace) -> Marks:
         seed=args.seed,
         device="cpu",
     )
-    model.learn(args.num_iterations * args.batch_size, callback=Stopwatch())
-    return [*marks, (time.time(), model.num_timesteps)]
+    return timed_learning(model, args.num_iterations * args.batch_size)
+
+
+def run_ddpg_peer(library: str, args: SimpleNamespace) -> Marks:
+    """The library's TD3, with one critic and no noise on the target action."""
+    from stable_baselines3.common.noise import NormalActionNoise
+
+    env = gym.wrappers.FlattenObservation(make_simulator(args))
+    ones = np.ones(env.action_space.shape or ())
+    model = importlib.import_module("sbx" if library == "sbx" else "stable_baselines3").TD3(
+        "MlpPolicy",
+        env,
+        learning_rate=args.learning_rate,
+        buffer_size=args.buffer_size,
+        learning_starts=args.learning_starts,
+        batch_size=args.batch_size,
+        tau=args.tau,
+        gamma=args.gamma,
+        train_freq=args.policy_frequency,  # as in the scripts; SBX compiles these steps into one call
+        gradient_steps=args.policy_frequency,
+        action_noise=NormalActionNoise(0 * ones, args.exploration_noise * ones),
+        policy_delay=args.policy_frequency,
+        target_policy_noise=0.0,
+        policy_kwargs={"net_arch": [args.hidden_size] * 2, "n_critics": 1},
+        seed=args.seed,
+        device="cpu",
+    )
+    return timed_learning(model, args.total_timesteps)
 
 
 if __name__ == "__main__":
     machine.choose_gl(video=False, window=False)
     name, settings = sys.argv[1], SimpleNamespace(**json.loads(sys.argv[2]))
-    print(json.dumps(run_simulator(settings) if name == "simulator" else run_peer(name, settings)))
+    library, _, algorithm = name.partition("-")
+    peer = {"": run_peer, "ddpg": run_ddpg_peer}[algorithm]
+    print(json.dumps(run_simulator(settings) if name == "simulator" else peer(library, settings)))

@@ -1,6 +1,7 @@
 """Measure a script's speed and memory. Run it on a quiet machine.
 
 python benchmark/speed.py                        # RPO beside Stable-Baselines3 and SBX
+python benchmark/speed.py --algorithm ddpg       # both DDPG scripts beside the same peers
 python benchmark/speed.py --algorithm fasttd3    # FastTD3 compiled and eager, on a GPU if there is one
 python benchmark/speed.py --algorithm playground --env-id Go1JoystickFlatTerrain    # the cost of fresh starts
 """
@@ -16,8 +17,8 @@ from cleanrl_utils.errors import require, short_errors
 
 @dataclass
 class Args:
-    algorithm: Literal["rpo", "fasttd3", "playground"] = "rpo"  # what to measure
-    env_id: str | None = None  # the task; by default dm_control/walker-run-v0 or CheetahRun
+    algorithm: Literal["rpo", "ddpg", "fasttd3", "playground"] = "rpo"  # what to measure
+    env_id: str | None = None  # the task; by default the one in docs/speed.md
     rounds: int = 3  # timed rounds, of which the median is reported
     output: Path = Path("benchmark/results")  # the folder for the tables
 
@@ -28,6 +29,10 @@ def main(args: Args) -> None:
         import speed_rpo
 
         speed_rpo.main(args.env_id or "dm_control/walker-run-v0", args.rounds, args.output)
+    elif args.algorithm == "ddpg":
+        import speed_ddpg
+
+        speed_ddpg.main(args.env_id or "HalfCheetah-v4", args.rounds, args.output)
     else:
         import speed_fasttd3
 

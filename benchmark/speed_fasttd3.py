@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 import torch
-from measuring import write_table
+from measuring import peak_flops, write_table
 from torch.utils.flop_counter import FlopCounterMode
 
 from cleanrl import fasttd3_playground as fasttd3
@@ -35,13 +35,6 @@ def seconds(work: Callable[[], object], calls: int) -> float:
         work()
     wait()
     return (time.perf_counter() - began) / calls
-
-
-def peak_flops(device: torch.device) -> float:
-    """The best rate of torch's large square products, in the precision of the updates."""
-    size, dtype = (8192, torch.bfloat16) if GPU else (2048, torch.float32)
-    x = torch.randn(size, size, dtype=dtype, device=device)
-    return 2 * size**3 / min(seconds(lambda: x @ x, 3) for _ in range(4))
 
 
 def time_round(learner: fasttd3.Learner) -> dict[str, float]:
@@ -82,7 +75,7 @@ def learner_speed(env_id: str, rounds: int, output: Path) -> None:
     with FlopCounterMode(display=False) as counter:
         for _ in range(args.policy_frequency):
             learners["eager"].update(learners["eager"].sample())
-    flops, peak = counter.get_total_flops() * args.num_updates / args.policy_frequency, peak_flops(device)
+    flops, peak = counter.get_total_flops() * args.num_updates / args.policy_frequency, peak_flops(GPU)
     timed = [{mode: time_round(learner) for mode, learner in learners.items()} for _ in range(rounds)]
     rows: list[dict[str, Any]] = []
     for mode in learners:

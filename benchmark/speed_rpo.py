@@ -15,8 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from measuring import run_process, write_table
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from measuring import logged_marks, run_process, write_table
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.errors import require
@@ -42,8 +41,7 @@ def measure(contender: str, args: rpo.Args, flags: list[str], iterations: int, c
         with tempfile.TemporaryDirectory() as runs:
             flags = [*flags, "--total-timesteps", str(iterations * args.batch_size), "--eval-episodes", "1"]
             _, peak = run_process([sys.executable, rpo.__file__, *flags, "--runs-dir", runs], **env)
-            events = EventAccumulator(str(next(Path(runs).iterdir())), {"scalars": 0}).Reload()
-            marks = [(event.wall_time, event.step) for event in events.Scalars("charts/SPS")]
+            marks = logged_marks(next(Path(runs).iterdir()))
     else:
         settings = json.dumps({**dataclasses.asdict(args), "num_iterations": iterations})
         output, peak = run_process(

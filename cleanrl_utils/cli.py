@@ -106,7 +106,9 @@ def parse_args(
     adjustable = ADJUSTABLE | {"total_timesteps"}
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps"}
-        saved.update(track=False, capture_video=False, export_onnx=False, env_backend="auto")
+        saved |= {
+            name: flags[name] for name in ("track", "capture_video", "export_onnx", "env_backend") if name in flags
+        }
         saved["eval_episodes"] = saved["eval_episodes"] or flags["eval_episodes"]
     for name in sorted((given.keys() & saved.keys()) - adjustable):
         require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")

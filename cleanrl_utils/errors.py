@@ -26,6 +26,15 @@ def require_extra(purpose: str, extra: str, *modules: str) -> None:
 
 
 @contextmanager
+def importing(extra: str) -> Iterator[None]:
+    """Around a script's imports from an extra: exit with the install command if one is missing."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        sys.exit(f"error: this script needs the {error.name} package; {install_hint(extra)}")
+
+
+@contextmanager
 def short_errors() -> Iterator[None]:
     """Exit without a traceback on a UserError or Ctrl-C. Anything else is a bug, and keeps its traceback."""
     try:

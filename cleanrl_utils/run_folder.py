@@ -30,6 +30,8 @@ LIBRARIES = (
     "cleanrl-fast",
     "torch",
     "jax",
+    "flax",
+    "optax",
     "numpy",
     "gymnasium",
     "envpool",

@@ -77,6 +77,16 @@ class Target(gym.Env):
         return self.observe(), reward, False, False, {}
 
 
+class Aim(Target):
+    """The same with a plain observation, for agents that have no normaliser."""
+
+    observation_space = gym.spaces.Box(-1, 1, (1,))
+
+    def observe(self):
+        super().observe()
+        return np.array([self.target], np.float32)
+
+
 class Unseedable(Target):
     def reset(self, *, seed=None, options=None):
         return super().reset(seed=int.from_bytes(os.urandom(4)))
@@ -89,4 +99,5 @@ gym.register("CounterNaN-v0", Counter, max_episode_steps=5, kwargs={"nan_at": 3}
 gym.register("Endless-v0", Counter)
 gym.register("Ranked-v0", Ranked)
 gym.register("Target-v0", Target, max_episode_steps=10)
+gym.register("Aim-v0", Aim, max_episode_steps=10)
 gym.register("Unseedable-v0", Unseedable, max_episode_steps=10)
