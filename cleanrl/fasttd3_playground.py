@@ -74,6 +74,7 @@ class Args:
     use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
     use_domain_randomization: bool = False  # give each training env a perturbed model of its own
     num_envs: int = 1024  # envs stepped side by side, in each process
+    short_envs: float = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
     buffer_size: int = 10_240  # replay slots PER ENV
     batch_size: int = 32_768  # samples per update, the same number from each env
     num_steps: int = 1  # the n of n-step returns
@@ -124,6 +125,7 @@ class Args:
             require(getattr(self, name) >= 4, f"{cli.flag(name)} must be at least 4")
         require(-math.inf < self.v_min < self.v_max < math.inf, "--v-min must be below --v-max")
         require(self.v_min < 0 < self.v_max or not self.reward_normalization, "--v-min and --v-max must enclose 0")
+        require(self.short_envs < 1, "--short-envs must be at least 0 and below 1")
         require(self.std_min <= self.std_max, "--std-min must be at most --std-max")
         require(self.buffer_size >= self.num_steps, "--buffer-size must be at least --num-steps")
         needs_episodes = self.evaluate or self.capture_video or self.render_interval
@@ -171,6 +173,7 @@ FAST_TASKS: dict[str, dict[str, Any]] = {
     "CartpoleBalance": {"total_timesteps": 6000},
     **dict.fromkeys(("Go1JoystickFlatTerrain", "Go1JoystickRoughTerrain"), FAST_GO1),
 }
+FAST_PLAIN = {"CartpoleBalance": {"total_timesteps": 12_000, "short_envs": 0.75}}  # it must see the pole upright often
 
 
 def presets(args: Args) -> cli.Presets:
@@ -179,7 +182,7 @@ def presets(args: Args) -> cli.Presets:
     if args.preset == "fast":
         own_support = "v_max" in TASKS.get(args.task, {})  # if not, rewards are scaled to fit the default one
         chosen["preset fast"] = FAST | FAST_TASKS.get(args.task, {}) | {"reward_normalization": not own_support}
-        chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
+        chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else FAST_PLAIN.get(args.task, {})
     return chosen
 
 
@@ -403,7 +406,7 @@ def choose_backend(args: Args, device: torch.device, training: bool) -> str:
 
 
 def end_episodes(
-    before: tuple[Tensor, Tensor, Tensor], obs: Tensor, rewards: Tensor, terminated: Tensor, time_limit: int
+    before: tuple[Tensor, Tensor, Tensor], obs: Tensor, rewards: Tensor, terminated: Tensor, time_limit: Tensor | int
 ) -> dict[str, Tensor]:
     """Settle a step, given the (observation, return, length) before it. A broken env is cut at its last good state."""
     broken = ~((obs.abs() < 1e10).all(1) & (rewards.abs() < 1e10))  # NaN, or beyond what MuJoCo calls a number
@@ -428,6 +431,10 @@ class Envs:
             self.sim = copy(first_jax_sim(variant, self.backend, self.count, device))
         self.obs_size, self.critic_obs_size, self.action_size = self.sim.sizes
         self.time_limit = math.ceil((args.max_episode_steps or self.sim.episode_length) / self.sim.repeat)
+        self.scored = torch.arange(self.count, device=device) < self.count - training * int(
+            args.short_envs * self.count
+        )
+        self.limits = torch.where(self.scored, self.time_limit, math.ceil(self.time_limit / 10))
         self.entropy = [args.seed, distributed.rank(), int(training)]
         self.nonfinite_resets = torch.zeros((), dtype=torch.int64, device=device)
 
@@ -440,7 +447,7 @@ class Envs:
     def step(self, actions: Tensor) -> dict[str, Tensor]:
         """The transition, whose `next_obs` is the true last one where an episode ended. Those envs start again."""
         obs, rewards, terminated = self.sim.step(actions.clamp(-1, 1))
-        step = end_episodes((self.obs, self.returns, self.lengths), obs, rewards, terminated, self.time_limit)
+        step = end_episodes((self.obs, self.returns, self.lengths), obs, rewards, terminated, self.limits)
         step |= {"obs": self.obs, "actions": actions}
         self.obs, self.returns, self.lengths = obs, step["returns"], step["lengths"]
         if obs.is_cuda or step["ended"].any():  # on a GPU, asking would mean waiting
@@ -1013,7 +1020,7 @@ def learn(learner: Learner, eval_envs: Envs | None, run: run_folder.Run | None, 
         save()
     while learner.iteration < args.total_timesteps and not stopping():
         step = learner.iterate()
-        unlogged.append(torch.stack([step["ended"], step["returns"], step["lengths"]]))
+        unlogged.append(torch.stack([step["ended"] & learner.envs.scored, step["returns"], step["lengths"]]))
         last = learner.iteration == args.total_timesteps
         if not timed_from and learner.metrics and learner.iteration > args.learning_starts + args.measure_burnin:
             timed_from = learner.iteration, time.monotonic()

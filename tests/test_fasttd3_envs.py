@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from fasttd3_helpers import CPU, started, tiny_args
+from fasttd3_helpers import CPU, started, tiny_args, train
+from helpers import scalars
 
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl_utils import playground, pools
@@ -46,6 +47,13 @@ def test_one_env_restarts_alone_and_a_nan_state_is_replaced():
     assert all(column[:6].isfinite().all() for column in learner.replay.columns.values())
 
 
+def test_short_envs_restart_early_and_are_never_scored(tmp_path):
+    flags = "--short-envs 0.75 --max-episode-steps 20 --total-timesteps 20"
+    ended = [rollout(fasttd3.Envs(tiny_args(flags), CPU, training), 20)["ended"] for training in (True, False)]
+    assert [x.sum(0).tolist() for x in ended] == [[1, 10, 10, 10], [1, 1, 1, 1]]
+    assert scalars(train(tmp_path, flags), "charts/episodic_length") == [(77, 20)]
+
+
 def test_runs_and_evaluation_share_no_starts():
     envs = [fasttd3.Envs(tiny_args(f"--seed {seed}"), CPU, training) for seed in (1, 2) for training in (True, False)]
     assert len(torch.cat([rollout(x, 1)["obs"][0] for x in envs]).unique(dim=0)) == 16
@@ -85,7 +93,7 @@ def test_tuned_reward_and_pushes_reach_both_simulators():
 def test_an_action_repeat_counts_against_the_time_limit():
     envs = fasttd3.Envs(tiny_args("--env-id PandaRobotiqPushCube --max-episode-steps 8 --num-envs 1"), CPU, True)
     repeated = rollout(envs, 2)
-    envs.sim.repeat, envs.time_limit = 1, 8
+    envs.sim.repeat, envs.limits = 1, 8
     single = rollout(envs, 8)
     assert repeated["ended"].flatten().tolist() == [False, True]
     assert torch.equal(repeated["next_obs"], single["next_obs"][3::4])

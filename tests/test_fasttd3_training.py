@@ -29,9 +29,7 @@ def test_it_learns_to_swing_the_pole_up(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "agent", [pytest.param("fasttd3", marks=pytest.mark.xfail(reason="only one seed in three")), "fasttd3_simbav2"]
-)
+@pytest.mark.parametrize("agent", ["fasttd3", "fasttd3_simbav2"])
 def test_the_fast_preset_balances_the_pole(tmp_path, agent):
     for seed in (1, 2, 3):
         flags = f"--env-id CartpoleBalance --preset fast --no-cuda --agent {agent} --seed {seed}".split()
