@@ -95,9 +95,12 @@ class Args:
 
 
 FAST = {
-    "total_timesteps": 500_000,
-    "num_envs": 8,
+    "total_timesteps": 400_000,
+    "num_envs": 4,
     "hidden_size": 128,
+    "batch_size": 128,
+    "gamma": 0.98,
+    "exploration_noise": 0.2,
     "learning_rate": 1e-3,
     "tau": 0.02,
     "learning_starts": 10_000,

@@ -101,9 +101,12 @@ class Args:
 
 
 FAST = {
-    "total_timesteps": 500_000,
-    "num_envs": 8,
+    "total_timesteps": 400_000,
+    "num_envs": 4,
     "hidden_size": 128,
+    "batch_size": 128,
+    "gamma": 0.98,
+    "exploration_noise": 0.2,
     "learning_rate": 1e-3,
     "tau": 0.02,
     "learning_starts": 10_000,
@@ -456,7 +459,9 @@ class Learner:
     def __init__(self, envs: Envs, args: Args) -> None:
         self.state = initial_state(envs.obs_size, envs.low, envs.high, args)
         self.device, self.compiled = self.state.bounds.scale.device, args.compile
-        self.choose_actions, self.step = compiled(choose_actions, args), compiled(update, args, donate_argnums=0)
+        in_cache = {"xla_cpu_enable_concurrency_optimized_scheduler": False}  # one layer after another is faster
+        self.step = compiled(update, args, donate_argnums=0, compiler_options=in_cache)
+        self.choose_actions = compiled(choose_actions, args)
 
     def act(self, obs: np.ndarray) -> np.ndarray:
         return np.asarray(self.choose_actions(self.state.actor, self.state.bounds, obs))
