@@ -100,19 +100,28 @@ def wrapper_speed(env_id: str, rounds: int, output: Path) -> None:
     actions = list((0.5 * torch.randn(envs.time_limit, envs.count, envs.action_size, device=device)).clamp(-1, 1))
     jax_actions = [bridge.to_jax(x, envs.sim.jax_device) for x in actions]
 
+    def bare(length: int, wait: bool) -> tuple[float, float]:
+        """Seconds for a reset and for the steps. A policy must wait for each observation; a queue of steps need not."""
+        began = time.perf_counter()
+        state = jax.block_until_ready(reset(keys))
+        ready = time.perf_counter()
+        for x in jax_actions[:length]:
+            state = step(state, x)
+            if wait:
+                state.reward.block_until_ready()
+        jax.block_until_ready(state)
+        return ready - began, time.perf_counter() - ready
+
     def one_round(length: int) -> dict[str, float]:
         envs.start()
         began = time.perf_counter()
         episodes = torch.stack([envs.step(x)["ended"] for x in actions[:length]]).sum().item() / envs.count
-        wrapped, began = time.perf_counter() - began, time.perf_counter()
-        state = jax.block_until_ready(reset(keys))
-        resets, began = episodes * (time.perf_counter() - began), time.perf_counter()
-        for x in jax_actions[:length]:
-            state = step(state, x)
-        jax.block_until_ready(state)
-        steps = time.perf_counter() - began
-        times = {"wrapped_s": wrapped, "bare_steps_s": steps, "resets_s": resets, "ratio": wrapped / (steps + resets)}
-        return {"episodes_per_env": episodes, **times}
+        wrapped = time.perf_counter() - began
+        (one_reset, awaited), (_, queued) = bare(length, wait=True), bare(length, wait=False)
+        resets = episodes * one_reset
+        times = {"wrapped_s": wrapped, "awaited_steps_s": awaited, "queued_steps_s": queued, "resets_s": resets}
+        ratios = {"ratio_awaited": wrapped / (awaited + resets), "ratio_queued": wrapped / (queued + resets)}
+        return {"episodes_per_env": episodes, **times, **ratios}
 
     one_round(2)
     timed = [one_round(envs.time_limit) for _ in range(rounds)]

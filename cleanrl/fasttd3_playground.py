@@ -269,7 +269,7 @@ class JaxSim:
 
     def advance(self, models: Any, state: Any, actions: Any) -> tuple[Any, ...]:
         def repeat(state: Any, _: None) -> tuple[Any, Any]:
-            state = self.like_a_start(self.each_env("step", models, state, actions))
+            state = self.like_a_start(self.each_env("step", models, state, actions.clip(-1, 1)))
             return state, (state.reward, state.done > 0)
 
         state, (rewards, done) = self.jax.lax.scan(repeat, state, length=self.repeat)
@@ -309,12 +309,12 @@ class JaxSim:
         self.restore(self.state_dict())
 
     def step(self, actions: Tensor) -> list[Tensor]:
-        actions_jax = self.dlpack.to_jax(actions, self.jax_device)
+        actions_jax = self.dlpack.to_argument(actions, self.jax_device)
         self.state, *outputs = self.advance_compiled(self.models, self.state, actions_jax)
         return [self.dlpack.to_torch(x, self.device) for x in outputs]
 
     def reset(self, ended: Tensor) -> Tensor:
-        ended_jax = self.dlpack.to_jax(ended, self.jax_device)
+        ended_jax = self.dlpack.to_argument(ended, self.jax_device)
         self.state, self.spares, obs = self.restart_compiled(self.models, self.state, self.spares, ended_jax)
         return self.dlpack.to_torch(obs, self.device)
 
@@ -366,11 +366,8 @@ class EnvPoolSim:
         self.obs = np.zeros((self.count, self.sizes[1]), np.float32)
 
     def step(self, actions: Tensor) -> list[Tensor]:
-        rewards, done, host_actions = (
-            np.zeros(self.count, np.float32),
-            np.zeros(self.count, bool),
-            actions.cpu().numpy(),
-        )
+        rewards, done = np.zeros(self.count, np.float32), np.zeros(self.count, bool)
+        host_actions = actions.cpu().numpy().clip(-1, 1)
         for _ in range(self.repeat):
             if len(ids := np.flatnonzero(~done).astype(np.int32)):
                 obs, reward, terminated, _, info = self.pool.step(host_actions[ids], ids)
@@ -437,6 +434,8 @@ class Envs:
         self.limits = torch.where(self.scored, self.time_limit, math.ceil(self.time_limit / 10))
         self.entropy = [args.seed, distributed.rank(), int(training)]
         self.nonfinite_resets = torch.zeros((), dtype=torch.int64, device=device)
+        fused = training and args.compile and device.type == "cpu" and machine.can_compile()
+        self.end_episodes = machine.compile_torch_once(end_episodes) if fused else end_episodes
 
     def start(self, epoch: int = 0) -> None:
         """New episodes in every env, from seeds of their own for each run, process, purpose and epoch."""
@@ -446,8 +445,8 @@ class Envs:
 
     def step(self, actions: Tensor) -> dict[str, Tensor]:
         """The transition, whose `next_obs` is the true last one where an episode ended. Those envs start again."""
-        obs, rewards, terminated = self.sim.step(actions.clamp(-1, 1))
-        step = end_episodes((self.obs, self.returns, self.lengths), obs, rewards, terminated, self.limits)
+        obs, rewards, terminated = self.sim.step(actions)
+        step = self.end_episodes((self.obs, self.returns, self.lengths), obs, rewards, terminated, self.limits)
         step |= {"obs": self.obs, "actions": actions}
         self.obs, self.returns, self.lengths = obs, step["returns"], step["lengths"]
         if obs.is_cuda or step["ended"].any():  # on a GPU, asking would mean waiting

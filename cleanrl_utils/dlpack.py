@@ -84,3 +84,8 @@ def to_jax(tensor: torch.Tensor, device: Any) -> jax.Array:
     if tensor.is_cuda:
         _lend(tensor, array, _jax_fences(device))
     return array
+
+
+def to_argument(tensor: torch.Tensor, device: Any) -> Any:
+    """`to_jax` for an argument of a jitted function, which on the CPU takes a NumPy view in a fraction of the time."""
+    return tensor.detach().numpy() if tensor.is_cpu and device.platform == "cpu" else to_jax(tensor, device)

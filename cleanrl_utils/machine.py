@@ -6,8 +6,8 @@ import os
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -24,6 +24,19 @@ def cores() -> int:
     if limit.isdigit() and int(limit) > 0:
         return int(limit)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextmanager
+def one_torch_thread() -> Iterator[None]:
+    """Around a rollout. After each parallel operation, torch's idle threads would spin on the simulator's cores."""
+    import torch
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def require_memory(size: int, what: str, flags: str, gpu: int | None = None) -> None:
@@ -104,6 +117,7 @@ def compile_torch_once(function: F) -> F:
         nonlocal compiled
         if compiled is None:
             options: Any = {"post_grad_fusion_options": {"decompose_mm_pass": {}}}  # one row needs no BLAS call
+            options["cpp.threads"] = 1  # a second would spin afterwards, on a core that the simulator needs
             traced: Any = torch.compile(function, dynamic=False, fullgraph=True, options=options)
             try:
                 compiled = traced.aot_compile((args, {}))
