@@ -1,6 +1,6 @@
 """What speed.py runs beside the scripts: a peer's PPO or DDPG, or the bare simulator, given a script's flags.
 
-    python benchmark/peers.py sb3|sbx|simulator|sb3-ddpg|sbx-ddpg SETTINGS_JSON
+    python benchmark/peers.py sb3|sbx|simulator|sb3-ddpg|sbx-ddpg|sb3-atari SETTINGS_JSON
 
 The last line of output lists (unix time, transitions so far) at the end of each iteration.
 """
@@ -47,7 +47,11 @@ def pool_as_vec_env(pool: Any) -> Any:
     """An EnvPool behind Stable-Baselines3's interface, so that the peers get the fast simulator too."""
     from stable_baselines3.common.vec_env import VecEnv
 
+    images = len(pool.observation_space.shape or ()) == 3
+
     def flatten(obs: Any) -> np.ndarray:
+        if images:
+            return obs
         parts = obs.values() if isinstance(obs, dict) else [obs]
         return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)
 
@@ -74,7 +78,7 @@ def pool_as_vec_env(pool: Any) -> Any:
         close = get_attr = set_attr = env_method = env_is_wrapped = unused
 
     space = gym.spaces.Box(-np.inf, np.inf, (gym.spaces.flatdim(pool.observation_space),), np.float64)
-    return PoolVecEnv(len(pool), space, pool.action_space)
+    return PoolVecEnv(len(pool), pool.observation_space if images else space, pool.action_space)
 
 
 def timed_learning(model: Any, steps: int) -> Marks:
@@ -134,6 +138,21 @@ def run_peer(library: str, args: SimpleNamespace) -> Marks:
     return timed_learning(model, args.num_iterations * args.batch_size)
 
 
+def run_atari_peer(library: str, args: SimpleNamespace) -> Marks:
+    """Its CnnPolicy is the same network, shared by the actor and the critic."""
+    import envpool
+    from stable_baselines3 import PPO
+
+    threads = min(args.num_envs, machine.cores())
+    pool = envpool.make_gymnasium(
+        args.env_id, num_envs=args.num_envs, num_threads=threads, episodic_life=True, reward_clip=True
+    )
+    sizes = {"n_steps": args.num_steps, "batch_size": args.minibatch_size, "n_epochs": args.update_epochs}
+    same = {name: getattr(args, name) for name in ("learning_rate", "ent_coef", "vf_coef", "max_grad_norm")}
+    model = PPO("CnnPolicy", pool_as_vec_env(pool), clip_range=args.clip_coef, device="cpu", **sizes, **same)
+    return timed_learning(model, args.total_timesteps)
+
+
 def run_ddpg_peer(library: str, args: SimpleNamespace) -> Marks:
     """The library's TD3, with one critic and no noise on the target action."""
     from stable_baselines3.common.noise import NormalActionNoise
@@ -165,5 +184,5 @@ if __name__ == "__main__":
     machine.choose_gl(video=False, window=False)
     name, settings = sys.argv[1], SimpleNamespace(**json.loads(sys.argv[2]))
     library, _, algorithm = name.partition("-")
-    peer = {"": run_peer, "ddpg": run_ddpg_peer}[algorithm]
+    peer = {"": run_peer, "ddpg": run_ddpg_peer, "atari": run_atari_peer}[algorithm]
     print(json.dumps(run_simulator(settings) if name == "simulator" else peer(library, settings)))

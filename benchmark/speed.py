@@ -1,11 +1,14 @@
 """Measure a script's speed and memory. Run it on a quiet machine.
 
-python benchmark/speed.py                        # RPO beside Stable-Baselines3 and SBX
-python benchmark/speed.py --algorithm ddpg       # both DDPG scripts beside the same peers
-python benchmark/speed.py --algorithm fasttd3    # FastTD3 compiled and eager, on a GPU if there is one
+python benchmark/speed.py                               # RPO beside Stable-Baselines3 and SBX
+python benchmark/speed.py --algorithm ddpg              # both DDPG scripts beside the same peers
+python benchmark/speed.py --algorithm atari             # PPO on Atari beside Stable-Baselines3
+python benchmark/speed.py --algorithm ppo_playground    # both PPO scripts for Playground beside Brax
+python benchmark/speed.py --algorithm fasttd3           # FastTD3 compiled and eager, on a GPU if there is one
 python benchmark/speed.py --algorithm playground --env-id Go1JoystickFlatTerrain    # the cost of fresh starts
 """
 
+import importlib
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +17,19 @@ from typing import Literal
 from cleanrl_utils import cli
 from cleanrl_utils.errors import require, short_errors
 
+BENCHMARKS = {  # module, function, default task
+    "rpo": ("speed_rpo", "main", "dm_control/walker-run-v0"),
+    "ddpg": ("speed_ddpg", "main", "HalfCheetah-v4"),
+    "atari": ("speed_atari", "main", "Breakout-v5"),
+    "ppo_playground": ("speed_playground", "main", "CartpoleBalance"),
+    "fasttd3": ("speed_fasttd3", "learner_speed", "CheetahRun"),
+    "playground": ("speed_fasttd3", "wrapper_speed", "CheetahRun"),
+}
+
 
 @dataclass
 class Args:
-    algorithm: Literal["rpo", "ddpg", "fasttd3", "playground"] = "rpo"  # what to measure
+    algorithm: Literal["rpo", "ddpg", "atari", "ppo_playground", "fasttd3", "playground"] = "rpo"  # what to measure
     env_id: str | None = None  # the task; by default the one in docs/speed.md
     rounds: int = 3  # timed rounds, of which the median is reported
     output: Path = Path("benchmark/results")  # the folder for the tables
@@ -25,19 +37,8 @@ class Args:
 
 def main(args: Args) -> None:
     require(args.rounds > 0, "--rounds must be above 0")
-    if args.algorithm == "rpo":
-        import speed_rpo
-
-        speed_rpo.main(args.env_id or "dm_control/walker-run-v0", args.rounds, args.output)
-    elif args.algorithm == "ddpg":
-        import speed_ddpg
-
-        speed_ddpg.main(args.env_id or "HalfCheetah-v4", args.rounds, args.output)
-    else:
-        import speed_fasttd3
-
-        measure = speed_fasttd3.learner_speed if args.algorithm == "fasttd3" else speed_fasttd3.wrapper_speed
-        measure(args.env_id or "CheetahRun", args.rounds, args.output)
+    module, function, env_id = BENCHMARKS[args.algorithm]
+    getattr(importlib.import_module(module), function)(args.env_id or env_id, args.rounds, args.output)
 
 
 if __name__ == "__main__":

@@ -23,11 +23,15 @@ ONE_OFF = {"resume", "evaluate", "render"}
 # Flags that cannot change what is learnt, and so may differ from those that a run was started with.
 ADJUSTABLE = ONE_OFF | {
     *("cuda", "compile", "torch_deterministic", "runs_dir", "track", "wandb_project_name", "wandb_entity"),
-    *("capture_video", "export_onnx", "eval_episodes", "eval_interval", "checkpoint_interval"),
+    *("capture_video", "export_onnx", "eval_episodes", "eval_interval", "eval_sampling", "checkpoint_interval"),
     *("save_interval", "render_interval", "num_eval_envs", "save_replay", "compile_mode", "device_rank"),
 }
-# FastTD3's names for flags that every script has.
-ALIASES = {"env_name": "env_id", "use_wandb": "track", "project": "wandb_project_name"}
+# FastTD3's and Playground's names for flags that the scripts share.
+ALIASES = {
+    **{"env_name": "env_id", "use_wandb": "track", "project": "wandb_project_name", "impl": "env_backend"},
+    **{"num_timesteps": "total_timesteps", "episode_length": "max_episode_steps"},
+    **{"domain_randomization": "use_domain_randomization"},
+}
 
 
 def flag(name: str) -> str:
@@ -89,8 +93,10 @@ def parse_args(
             sys.exit(0)
         folder = given["resume"] = str(found)
     if not folder:
-        for name, values in presets(parsed).items():
-            applied = {key: value for key, value in values.items() if key not in given}
+        chosen = list(presets(parsed).items())
+        for index, (name, values) in enumerate(chosen):
+            stronger = given.keys() | {key for _, later in chosen[index + 1 :] for key in later}
+            applied = {key: value for key, value in values.items() if key not in stronger}
             print(f"{name}:", ", ".join(f"{key}={value}" for key, value in applied.items()) or "all overridden")
             flags.update(applied)
         return cls(**flags)

@@ -30,6 +30,7 @@ def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
             name=folder.name,
             id=config["run_id"],
             resume="allow",
+            reinit="create_new",  # one process may train several seeds
             dir=folder,
             tags=config["tags"],
         )

@@ -48,6 +48,19 @@ def require_memory(size: int, what: str, flags: str, gpu: int | None = None) -> 
     require(size < total, f"{what} needs {size / 1e9:,.1f} GB and {place} has {total / 1e9:.1f}; lower {flags}")
 
 
+@contextmanager
+def hiding(module: str) -> Iterator[None]:
+    """Around the import of a library that would load `module` just because it is installed."""
+    hide = module not in sys.modules
+    if hide:
+        sys.modules[module] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hide:
+            del sys.modules[module]
+
+
 def choose_gl(video: bool, window: bool) -> None:
     """Pick MuJoCo's GL backend, which it reads once, on import. Without rendering, no GL library is loaded."""
     if not video and not window:

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,16 +18,10 @@ DM_CONTROL_ID = re.compile(r"dm_control/(\w+)-(\w+)-v0")
 @contextmanager
 def _envpool() -> Iterator[Any]:
     """Import envpool with JAX hidden. It would import JAX whenever that is installed, for an interface we don't use."""
-    hide = "jax" not in sys.modules
-    if hide:
-        sys.modules["jax"] = None  # type: ignore[assignment]
-    try:
+    with machine.hiding("jax"):
         import envpool
 
         yield envpool
-    finally:
-        if hide:
-            del sys.modules["jax"]
 
 
 def task_name(env_id: str) -> str | None:

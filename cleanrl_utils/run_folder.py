@@ -96,6 +96,23 @@ def _read(folder: Path, name: str, without: str | None = None) -> dict[str, Any]
     return saved
 
 
+def companions(folder: str) -> list[tuple[int, Path]]:
+    """(seed, folder) of a run, and of those that `open_runs` made beside it and that stopped at the same step."""
+
+    def place(path: Path) -> tuple[str | None, int]:
+        return read_config(path, "--resume").get("group"), _read(path, "checkpoint", without="state")["step"]
+
+    own, found = place(Path(folder)), [Path(folder)]
+    for path in sorted(Path(folder).resolve().parent.glob("*/")) if own[0] else ():
+        with suppress(UserError):
+            if not path.samefile(folder) and read_config(path, "run").get("group") == own[0]:
+                if place(path) == own and (path / "result.json").exists() == Path(folder, "result.json").exists():
+                    found.append(path)
+                else:
+                    print(f"{path} stopped at another step; resume it on its own.")
+    return sorted((read_config(path, "run")["args"]["seed"], path) for path in found)
+
+
 @contextmanager
 def restoring(folder: str, name: str) -> Iterator[dict[str, Any]]:
     """Yield the saved "checkpoint" or "policy". A failure to take it in is reported as a mismatch with the script."""
@@ -206,6 +223,20 @@ def open_run(args: Any, algorithm: str, script: str, total_steps: int, **setup: 
         (folder / "result.json").unlink(missing_ok=True)
         storage.write_json(folder / "config.json", config)
         _keep_script(Path(script), folder)
-        print(f"{folder}\n{args.env_id}: " + ", ".join(f"{key}={value}" for key, value in setup.items()), flush=True)
+        shown = ", ".join(f"{key}={value}" for key, value in setup.items() if value is not None)
+        print(f"{folder}\n{args.env_id}: {shown}", flush=True)
         with _catching_stop(run := Run(folder, config, logger)):
             yield run
+
+
+@contextmanager
+def open_runs(seeds: list[Any], algorithm: str, script: str, total_steps: int, **setup: object) -> Iterator[list[Run]]:
+    """`open_run` for several seeds of one process. The first run gets the stop signal and the launcher's key."""
+    if len(seeds) > 1 and not seeds[0].resume:
+        setup["group"] = uuid.uuid4().hex[:12]
+    with ExitStack() as stack:
+        keyless = [{"run_key": None} if i else {} for i in range(len(seeds))]
+        opening = [
+            open_run(x, algorithm, script, total_steps, **setup, **key) for x, key in zip(seeds, keyless, strict=True)
+        ]
+        yield [stack.enter_context(context) for context in reversed(opening)][::-1]

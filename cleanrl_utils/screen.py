@@ -1,4 +1,4 @@
-"""Showing the poses of a MuJoCo model, in an MP4 or a window."""
+"""Showing the poses of a MuJoCo model in an MP4 or a window, and ready-made frames in a window."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -73,3 +73,25 @@ def window(model: Any, dt: float) -> Iterator[Callable[[Pose], None]]:
             due = time.monotonic() + dt
 
         yield show
+
+
+@contextmanager
+def frames_window(fps: float) -> Iterator[Callable[[Any], None]]:
+    """Yield a function to call with each RGB frame. It keeps to real time, and closing the window stops the run."""
+    import pygame
+
+    clock = pygame.time.Clock()
+
+    def show(frame: Any) -> None:
+        picture = pygame.transform.scale_by(pygame.surfarray.make_surface(frame.swapaxes(0, 1)), 3)
+        (pygame.display.get_surface() or pygame.display.set_mode(picture.get_size())).blit(picture, (0, 0))
+        pygame.display.flip()
+        if any(event.type == pygame.QUIT for event in pygame.event.get()):
+            raise KeyboardInterrupt
+        clock.tick(fps)
+
+    pygame.display.init()
+    try:
+        yield show
+    finally:
+        pygame.display.quit()

@@ -6,7 +6,15 @@ import pytest
 from helpers import ROOT
 
 GYMNASIUM = "make_env GymnasiumSim EnvPoolSim"
+PLAYGROUND = "JaxSim choose_backend end_episodes play"
+RECIPE = "TASKS FAST FAST_DM_CONTROL METRICS sizes networks budget"
 SHARED = {
+    ("fasttd3_playground", "ppo_playground"): PLAYGROUND,
+    (
+        "ppo_playground",
+        "sac_playground",
+    ): f"{PLAYGROUND} make_task EnvPoolSim episode_limits Envs Normaliser Adam prepare",
+    ("ppo_playground", "ppo_playground_jax"): f"{RECIPE} make_task episode_limits",
     ("ppo_continuous_action", "ddpg_continuous_action"): GYMNASIUM,
     ("ddpg_continuous_action", "ddpg_jax"): f"{GYMNASIUM} FAST presets finite_bounds Envs Replay collect METRICS play",
 }
@@ -14,8 +22,11 @@ SHARED = {
 
 def definitions(script):
     source = (ROOT / "cleanrl" / f"{script}.py").read_text()
-    nodes = (node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Assign))
-    return {getattr(x, "name", None) or ast.unparse(x.targets[0]): ast.get_source_segment(source, x) for x in nodes}
+    found = {}
+    for node in ast.parse(source).body:
+        target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", node)
+        found[getattr(target, "name", getattr(target, "id", None))] = ast.get_source_segment(source, node)
+    return found
 
 
 @pytest.mark.parametrize("scripts", SHARED, ids="-".join)
