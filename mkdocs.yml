@@ -11,7 +11,10 @@ nav:
   - Algorithms:
       - PPO: ppo.md
       - RPO: rpo.md
+      - DDPG: ddpg.md
       - FastTD3: fasttd3.md
+      - PPO and SAC on Playground: playground.md
+      - PPO on Atari: atari.md
   - Flags and run folders: runs.md
   - Launching seeds: launcher.md
   - Comparing runs: rlops.md

@@ -61,7 +61,7 @@ def flops_per_step(args: ddpg.Args) -> float:
 
 def memory(name: str, env_id: str) -> dict[str, int]:
     """Peak memory of runs that fill a small and a large buffer, then take some updates and save."""
-    row = {}
+    row: dict[str, int] = {}
     for size, steps in (("small", 2000), ("large", 300_000)):
         _, peak, replay = run_script(name, env_id, f"--learning-starts={steps - 100}", f"--total-timesteps={steps}")
         row |= {f"{size}_replay_mb": round(replay), f"{size}_peak_mb": round(peak)}

@@ -527,8 +527,8 @@ def train(args: Args) -> Path:
     def save() -> None:
         require(learner.is_finite(), DIVERGED)
         state = {"modules": learner.state_dict(), "envs": envs.state_dict(), "rng": rng.bit_generator.state}
-        state |= {"replay": replay.state_dict() if args.save_replay or replay.bytes <= LARGEST_SAVED_REPLAY else None}
-        run.save(envs.steps, {**state, "refill": max(refill, len(replay))}, learner.policy_dict())
+        kept = replay.state_dict() if args.save_replay or replay.bytes <= LARGEST_SAVED_REPLAY else None
+        run.save(envs.steps, {**state, "replay": kept, "refill": max(refill, len(replay))}, learner.policy_dict())
 
     def due(interval: int) -> bool:
         return interval > 0 and envs.steps % interval < args.per_iteration

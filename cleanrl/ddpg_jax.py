@@ -403,7 +403,8 @@ def initial_state(obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) 
     actor: Any = MLP(args.hidden_size, len(low)).init(actor_key, jnp.zeros(obs_size))
     critic: Any = MLP(args.hidden_size, 1).init(critic_key, jnp.zeros(obs_size + len(low)))
     bounds, adam = Bounds(jnp.array((high + low) / 2), jnp.array((high - low) / 2)), optax.adam(args.learning_rate)
-    return State(bounds, actor, critic, *jax.tree.map(jnp.copy, (actor, critic)), adam.init(actor), adam.init(critic))
+    target_actor, target_critic = jax.tree.map(jnp.copy, (actor, critic))
+    return State(bounds, actor, critic, target_actor, target_critic, adam.init(actor), adam.init(critic))
 
 
 # The maths
@@ -523,8 +524,8 @@ def train(args: Args) -> Path:
     def save() -> None:
         require(learner.is_finite(), DIVERGED)
         state = {"modules": learner.state_dict(), "envs": envs.state_dict(), "rng": rng.bit_generator.state}
-        state |= {"replay": replay.state_dict() if args.save_replay or replay.bytes <= LARGEST_SAVED_REPLAY else None}
-        run.save(envs.steps, {**state, "refill": max(refill, len(replay))}, learner.policy_dict())
+        kept = replay.state_dict() if args.save_replay or replay.bytes <= LARGEST_SAVED_REPLAY else None
+        run.save(envs.steps, {**state, "replay": kept, "refill": max(refill, len(replay))}, learner.policy_dict())
 
     def due(interval: int) -> bool:
         return interval > 0 and envs.steps % interval < args.per_iteration
