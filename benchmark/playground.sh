@@ -13,7 +13,7 @@ for script in ppo_playground_jax ppo_playground sac_playground; do
     launch --command "python cleanrl/$script.py" --num-seeds 3 --env-ids "${tasks[@]}" "$@"
 done
 for preset in $(cut -d, -f2 <<< "$rows" | sort -u); do
-    mapfile -t own < <(grep ",$preset\$" <<< "$rows" | cut -d, -f1)
+    mapfile -t own < <(grep ",$preset," <<< "$rows" | cut -d, -f1)
     launch --command "python cleanrl/ppo_playground.py --exp-name ppo_slm_lab --preset $preset" --num-seeds 4 \
         --env-ids "${own[@]}" "$@"
 done

@@ -178,7 +178,7 @@ TASKS: dict[tuple[str, ...], dict[str, Any]] = {
     ("Aero",): budget(300),
 }
 FAST = {
-    **budget(3) | sizes(256, 32, 32, 4) | networks([64, 64], [128, 128]) | {"num_minibatches": 8, "stagger": True},
+    **budget(2) | sizes(256, 32, 32, 4) | networks([64, 64], [128, 128]) | {"num_minibatches": 8, "stagger": True},
     **{"learning_rate": 2e-3, "final_lr_share": 0.05, "entropy_cost": 0.003, "max_grad_norm": 1.0},
     **{"num_eval_envs": 32, "eval_interval": 1_000_000, "checkpoint_interval": 1_000_000},
 }

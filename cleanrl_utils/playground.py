@@ -8,6 +8,7 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from cleanrl_utils import machine
@@ -43,6 +44,16 @@ def registry_for(task: str) -> Any:
     return registry
 
 
+def _restore_clip_keywords(module: Any) -> None:
+    """Two tasks still call `jp.clip(x, a_max=...)`, which JAX has dropped. Only their own module's `jp` is changed."""
+    jp = module.jp
+
+    def clip(x: Any, a_min: Any = None, a_max: Any = None, **bounds: Any) -> Any:
+        return jp.clip(x, **{"min": a_min, "max": a_max} | bounds)
+
+    module.jp = SimpleNamespace(**vars(jp) | {"clip": clip})
+
+
 def load(task: str, config: Any) -> Any:
     """The task's env. Where Playground would clone its robots from GitHub, it gets EnvPool's copies of them."""
     from mujoco_playground._src import mjx_env
@@ -55,6 +66,9 @@ def load(task: str, config: Any) -> Any:
                     Path(links, robot.name).symlink_to(robot)
         mjx_env.MENAGERIE_PATH = own if own.exists() or not os.listdir(links) else type(own)(links)
         try:
-            return registry_for(task).load(task, config)
+            env = registry_for(task).load(task, config)
         finally:
             mjx_env.MENAGERIE_PATH = own
+    if task in ("LeapCubeReorient", "PandaRobotiqPushCube"):
+        _restore_clip_keywords(sys.modules[type(env).__module__])
+    return env

@@ -158,9 +158,12 @@ def test_filming_changes_nothing_and_the_video_is_in_colour(finished, tmp_path):
     assert abs(frames[-1] - frames[0]).max() > 40
 
 
-def test_eager_training_matches_compiled(finished, tmp_path):
-    eager, before = weights(train(tmp_path, "--no-compile --eval-episodes 0")), weights(finished)
-    assert np.mean([np.mean(abs(eager[name] - before[name]) < 1e-6) for name in before]) > 0.99
+def test_eager_training_matches_compiled(tmp_path, monkeypatch):
+    """With a smooth activation: rounding can flip a ReLU whose input is next to 0, and Adam then magnifies that."""
+    monkeypatch.setattr(atari.nn, "relu", jax.nn.silu)
+    eager, compiled = (weights(train(tmp_path, f"{x} --eval-episodes 0")) for x in ("--no-compile", "--compile"))
+    for name in compiled:
+        np.testing.assert_allclose(eager[name], compiled[name], atol=1e-5, err_msg=name)
 
 
 def test_resuming_restores_the_learner_and_target_kl_skips_epochs(tmp_path, monkeypatch, capsys):
