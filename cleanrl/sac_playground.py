@@ -114,7 +114,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "DR256": {"num_envs": 256, "num_updates": 4, "update_interval": 16, "batch_size": 4096, "learning_starts": 50_000},
     "DR512": {"num_envs": 512, "num_updates": 8, "update_interval": 32, "batch_size": 8192, "learning_starts": 100_000},
     "fast": {
-        **{"total_timesteps": 500_000, "num_envs": 32, "num_updates": 2, "update_interval": 2, "batch_size": 256},
+        **{"total_timesteps": 300_000, "num_envs": 32, "num_updates": 2, "update_interval": 2, "batch_size": 256},
         **{"learning_starts": 10_000, "hidden_size": 128, "policy_lr": 1e-3, "q_lr": 1e-3, "tau": 0.02},
         **{"stagger": True, "num_eval_envs": 32, "eval_interval": 100_000, "checkpoint_interval": 100_000},
     },

@@ -25,6 +25,7 @@ ADJUSTABLE = ONE_OFF | {
     *("cuda", "compile", "torch_deterministic", "runs_dir", "track", "wandb_project_name", "wandb_entity"),
     *("capture_video", "export_onnx", "eval_episodes", "eval_interval", "eval_sampling", "checkpoint_interval"),
     *("save_interval", "render_interval", "num_eval_envs", "save_replay", "compile_mode", "device_rank"),
+    "num_workers",
 }
 # FastTD3's and Playground's names for flags that the scripts share.
 ALIASES = {

@@ -78,7 +78,9 @@ def choose_gl(video: bool, window: bool) -> None:
 def can_compile() -> bool:
     """Whether torch.compile has the tools that it needs. If not, says so once."""
     compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
-    if not shutil.which(compiler):
+    if importlib.import_module("torch").__version__ < "2.11":  # as in Isaac Lab's environment
+        print("Compiling needs torch 2.11 or later: running eagerly, which is slower.", file=sys.stderr)
+    elif not shutil.which(compiler):
         print(f"No C++ compiler ({compiler}): running eagerly, which is slower.", file=sys.stderr)
     elif not Path(sysconfig.get_path("include"), "Python.h").exists():
         print("No Python headers (python3-dev) to compile with: running eagerly, which is slower.", file=sys.stderr)

@@ -24,13 +24,17 @@ def _envpool() -> Iterator[Any]:
         yield envpool
 
 
+def _is_gymnasiums(env_id: str) -> bool:
+    return env_id in gym.registry and str(gym.spec(env_id).entry_point).startswith("gymnasium.envs.")
+
+
 def task_name(env_id: str) -> str | None:
-    """EnvPool's name for a Gymnasium, dm_control or `playground/` id, if it has that task."""
+    """EnvPool's name for a Gymnasium, dm_control, `playground/` or `MetaWorld/` id, if it has that task."""
     if suite := DM_CONTROL_ID.fullmatch(env_id):
         name = "".join(word[:1].upper() + word[1:] for word in "_".join(suite.groups()).split("_")) + "-v1"
     elif env_id.startswith("playground/"):
         name = env_id.removeprefix("playground/") + "-v1"
-    elif env_id in gym.registry and str(gym.spec(env_id).entry_point).startswith("gymnasium.envs."):
+    elif env_id.startswith("MetaWorld/") or _is_gymnasiums(env_id):
         name = env_id
     else:
         return None
@@ -41,7 +45,7 @@ def task_name(env_id: str) -> str | None:
 
 
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
-    """A pool of one env per seed, not meant for rendering."""
+    """A pool of one env per seed. For dm_control it is not meant for rendering."""
     with _envpool() as envpool, tempfile.TemporaryDirectory() as assets:
         if DM_CONTROL_ID.fullmatch(env_id):
             # Each env holds its own 12 MB picture of the sky. A tiny one leaves the physics as it is.

@@ -8,7 +8,17 @@ from helpers import ROOT
 GYMNASIUM = "make_env GymnasiumSim EnvPoolSim"
 PLAYGROUND = "JaxSim choose_backend end_episodes play"
 RECIPE = "TASKS FAST FAST_DM_CONTROL METRICS sizes networks budget"
+FASTTD3 = """
+    end_episodes plain_network unit_length orthogonal Scaler SimbaBlock SimbaNetwork Normaliser Replay sample_windows
+    project_distribution critic_loss actor_loss cosine AdamW precision act critic_step actor_step
+    load_weights warm_start
+"""
+SINGLE_TASK = "RewardScaler Policy Critics Agent make_batch Learner"
 SHARED = {
+    ("fasttd3_playground", "fasttd3_continuous_action"): f"{FASTTD3} {SINGLE_TASK}",
+    ("fasttd3_playground", "fasttd3_multitask"): FASTTD3,
+    ("ppo_continuous_action", "fasttd3_continuous_action"): GYMNASIUM,
+    ("ddpg_jax", "fasttd3_continuous_action"): "finite_bounds",
     ("fasttd3_playground", "ppo_playground"): PLAYGROUND,
     (
         "ppo_playground",
@@ -22,10 +32,12 @@ SHARED = {
 
 def definitions(script):
     source = (ROOT / "cleanrl" / f"{script}.py").read_text()
-    found = {}
+    found, lines = {}, source.splitlines()
     for node in ast.parse(source).body:
         target = node.targets[0] if isinstance(node, ast.Assign) else getattr(node, "target", node)
-        found[getattr(target, "name", getattr(target, "id", None))] = ast.get_source_segment(source, node)
+        found[getattr(target, "name", getattr(target, "id", None))] = "\n".join(
+            lines[node.lineno - 1 : node.end_lineno]
+        )
     return found
 
 

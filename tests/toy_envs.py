@@ -1,5 +1,6 @@
 """Small environments whose right answers can be worked out by hand. Use them as `toy_envs:Counter-v0`."""
 
+import multiprocessing
 import os
 import signal
 
@@ -92,6 +93,15 @@ class Unseedable(Target):
         return super().reset(seed=int.from_bytes(os.urandom(4)))
 
 
+class Dies(Target):
+    """Kills a worker process on its fifth step there."""
+
+    def step(self, action):
+        if self.total_steps == 4 and multiprocessing.parent_process():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().step(action)
+
+
 gym.register("Counter-v0", Counter, max_episode_steps=3)
 gym.register("CounterEnds-v0", Counter, max_episode_steps=3, kwargs={"terminate_at": 2})
 gym.register("CounterBoth-v0", Counter, max_episode_steps=3, kwargs={"terminate_at": 3})
@@ -101,3 +111,4 @@ gym.register("Ranked-v0", Ranked)
 gym.register("Target-v0", Target, max_episode_steps=10)
 gym.register("Aim-v0", Aim, max_episode_steps=10)
 gym.register("Unseedable-v0", Unseedable, max_episode_steps=10)
+gym.register("Dies-v0", Dies, max_episode_steps=10)

@@ -1,0 +1,71 @@
+"""Objects spread over processes, for simulators that hold Python's lock while they step."""
+
+import multiprocessing.util
+import signal
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from cleanrl_utils.errors import UserError
+
+
+def _serve(pipe: Any, build: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # the parent still needs us while it saves; we end with its pipe
+        signal.signal(number, signal.SIG_IGN)
+    member = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            function, inputs = pipe.recv()
+            try:
+                member = member or build(*arguments)
+                answer = function(member, *inputs), None
+            except Exception as error:
+                answer = None, error if isinstance(error, UserError) else RuntimeError(traceback.format_exc())
+            pipe.send(answer)
+
+
+class Team:
+    """One `build(*arguments)` for each item of `members`. The first lives here, and each other in its own process."""
+
+    def __init__(self, build: Callable[..., Any], members: Sequence[tuple[Any, ...]]) -> None:
+        self.first = build(*members[0])
+        method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
+        context: Any = multiprocessing.get_context(method)
+        if method == "forkserver":
+            context.set_forkserver_preload(["torch"])  # each worker imports the script, and they can share this part
+        self.workers: list[tuple[Any, Any]] = []
+        for arguments in members[1:]:
+            ours, theirs = context.Pipe()
+            (process := context.Process(target=_serve, args=(theirs, build, arguments))).start()
+            theirs.close()
+            self.workers.append((process, ours))
+        self.close = multiprocessing.util.Finalize(self, _dismiss, (self.workers,), exitpriority=0)
+
+    def map(self, function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
+        """`function(member, *its inputs)` for all members at once."""
+        inputs = inputs or [()] * (len(self.workers) + 1)
+        for (_, pipe), own in zip(self.workers, inputs[1:], strict=True):
+            with suppress(ConnectionError):  # reported below
+                pipe.send((function, own))
+        results = [function(self.first, *inputs[0])]
+        for process, pipe in self.workers:
+            try:
+                result, error = pipe.recv()
+            except (EOFError, ConnectionError):
+                process.join(5)
+                raise UserError(
+                    f"an env worker died (exit code {process.exitcode}); the last checkpoint is kept. "
+                    "If memory ran out, lower --num-envs; --num-workers 0 keeps every env in this process"
+                ) from None
+            if error:
+                raise error
+            results.append(result)
+        return results
+
+
+def _dismiss(workers: list[tuple[Any, Any]]) -> None:
+    for process, pipe in workers:
+        pipe.close()
+        process.kill()
+        process.join()
