@@ -186,6 +186,11 @@ FAST = {
     "actor_learning_rate_end": 1e-4,
 }
 FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
+FAST_HUMANOID = {
+    "num_envs": 4,
+    "short_envs": 0.0,
+    "actor_learning_rate": 3e-4,
+}  # a step takes 3 ms, and falls come soon
 
 
 def presets(args: Args) -> cli.Presets:
@@ -196,6 +201,7 @@ def presets(args: Args) -> cli.Presets:
     if args.preset == "fast":
         own_support = any("v_max" in values for values in chosen.values())  # if not, rewards are scaled to fit
         chosen["preset fast"] = FAST | ({} if own_support else support(10) | {"reward_normalization": True})
+        chosen["preset fast"] |= FAST_HUMANOID if suite == "HumanoidBench" else {}
         chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
     return chosen
 
@@ -208,7 +214,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # next observation, reward, terminated, truncated
 HUMANOID_BENCH_INSTALL = """HumanoidBench needs an older MuJoCo, and so a virtual environment of its own. In a new one:
-    pip install '.[jax]' && pip install mujoco==3.1.6 dm-control==1.0.20
+    pip install '.[jax]' && pip uninstall -y mujoco mujoco-core mujoco-studio mujoco-studio-wasm
+    pip install mujoco==3.1.6 dm-control==1.0.20
     git clone https://github.com/carlosferrazza/humanoid-bench && pip install --no-deps -e humanoid-bench"""
 ISAAC_INSTALL = """Isaac Lab needs an NVIDIA GPU and a Python 3.11 environment of its own. In a new one:
     pip install 'isaaclab[isaacsim,all]==2.3.2.post1'    # with the package index that its guide names

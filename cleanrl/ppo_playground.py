@@ -264,7 +264,7 @@ class JaxSim:
         with jax.default_device(self.jax_device):
             self.task, key = make_task(variant, impl, count), jax.random.PRNGKey(0)
             if variant.randomised:
-                self.randomise = playground.registry_for(variant.task).get_domain_randomizer(variant.task)
+                self.randomise = playground.randomiser(variant.task)
                 require(self.randomise, f"--use-domain-randomization: Playground has no randomiser for {variant.task}")
                 self.models, self.model_axes = self.randomise(self.task.mjx_model, jax.random.split(key, count))
         self.repeat, self.episode_length = self.task._config.action_repeat, self.task._config.episode_length

@@ -262,7 +262,7 @@ class Simulator:
         self.task = make_task(Variant(args.task, args.action_repeat), self.backend, count)
         self.randomise, self.privileged = None, args.privileged_critic
         if training and args.use_domain_randomization:
-            self.randomise = playground.registry_for(args.task).get_domain_randomizer(args.task)
+            self.randomise = playground.randomiser(args.task)
             require(self.randomise, f"--use-domain-randomization: Playground has no randomiser for {args.task}")
         self.reset = jax.jit(self.draw_starts)  # traced once, for the shapes here and for the program later
         self.shapes = self.reset.eval_shape(*[jax.random.PRNGKey(0)] * 2)

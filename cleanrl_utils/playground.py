@@ -6,7 +6,8 @@ import importlib.util
 import os
 import sys
 import tempfile
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -54,8 +55,9 @@ def _restore_clip_keywords(module: Any) -> None:
     module.jp = SimpleNamespace(**vars(jp) | {"clip": clip})
 
 
-def load(task: str, config: Any) -> Any:
-    """The task's env. Where Playground would clone its robots from GitHub, it gets EnvPool's copies of them."""
+@contextmanager
+def _robots() -> Iterator[None]:
+    """Where Playground would clone its robots from GitHub, it gets EnvPool's copies of them."""
     from mujoco_playground._src import mjx_env
 
     own = mjx_env.MENAGERIE_PATH
@@ -66,9 +68,22 @@ def load(task: str, config: Any) -> Any:
                     Path(links, robot.name).symlink_to(robot)
         mjx_env.MENAGERIE_PATH = own if own.exists() or not os.listdir(links) else type(own)(links)
         try:
-            env = registry_for(task).load(task, config)
+            yield
         finally:
             mjx_env.MENAGERIE_PATH = own
+
+
+def load(task: str, config: Any) -> Any:
+    """The task's env."""
+    registry = registry_for(task)
+    with _robots():
+        env = registry.load(task, config)
     if task in ("LeapCubeReorient", "PandaRobotiqPushCube"):
         _restore_clip_keywords(sys.modules[type(env).__module__])
     return env
+
+
+def randomiser(task: str) -> Any:
+    """The task's domain randomiser, or None. Those of the hands load their robot again on every call."""
+    function = registry_for(task).get_domain_randomizer(task)
+    return function and _robots()(function)

@@ -28,15 +28,15 @@ def test_shapes(task, monkeypatch):
 
     for name in ("step", "forward"):
         monkeypatch.setattr(mjx, name, lambda _, data: data)
-    args.max_episode_steps = None
-    sim, row = ppo_playground_jax.Simulator(args, 4, training=True), TASKS[task]
+    args.max_episode_steps, args.use_domain_randomization = None, (row := TASKS[task])["randomiser"] == "yes"
+    sim = ppo_playground_jax.Simulator(args, 4, training=True)
     _, step = jax.eval_shape(sim.step, sim.start(1), np.zeros((4, sim.action_size), "f"))
     sizes = sim.obs_size, step["next_obs"].shape[1], sim.action_size, sim.time_limit
     assert sizes == tuple(int(row[name]) for name in ("observations", "privileged", "actions", "time_limit"))
     assert step["rewards"].shape == step["ended"].shape == (4,)
     offered = {"jax": True, "warp": "impl" in sim.task._config, "envpool": pools.task_name(f"playground/{task}")}
     assert [name for name in offered if offered[name]] == row["backends"].split()
-    assert bool(playground.registry_for(task).get_domain_randomizer(task)) == (row["randomiser"] == "yes")
+    assert bool(playground.randomiser(task)) == (row["randomiser"] == "yes")
 
 
 def check_run(folder):
