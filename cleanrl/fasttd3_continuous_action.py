@@ -170,27 +170,29 @@ TASKS: dict[str, dict[str, Any]] = {
     "Isaac-Repose-Cube-Shadow-Direct-v0": support(500),
 }
 FAST = {
-    "total_timesteps": 24_000,
-    "num_envs": 16,
+    "total_timesteps": 20_000,
+    "num_envs": 32,
     "num_eval_envs": 10,
     "short_envs": 0.5,
     "batch_size": 256,
     "gamma": 0.98,
     "num_steps": 3,
     "num_updates": 2,
+    "use_cdq": False,
+    "weight_decay": 0.0,
+    "std_min": 0.05,
+    "std_max": 0.3,
     "critic_hidden_dim": 256,
-    "actor_hidden_dim": 128,
+    "actor_hidden_dim": 256,
     "critic_learning_rate": 1e-3,
     "actor_learning_rate": 1e-3,
     "critic_learning_rate_end": 1e-4,
     "actor_learning_rate_end": 1e-4,
 }
-FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
-FAST_HUMANOID = {
-    "num_envs": 4,
-    "short_envs": 0.0,
-    "actor_learning_rate": 3e-4,
-}  # a step takes 3 ms, and falls come soon
+FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64}  # its blocks are 4 times as wide
+FAST_DM_CONTROL = {"v_min": 0.0, "v_max": 50.0, "num_atoms": 51, "reward_normalization": False}  # rewards are 0 to 1
+FAST_HUMANOID = {"total_timesteps": 12_000, "num_envs": 4, "short_envs": 0.0, "use_cdq": True}  # a step takes 3 ms
+FAST_HUMANOID |= {"actor_learning_rate": 3e-4}
 
 
 def presets(args: Args) -> cli.Presets:
@@ -201,6 +203,7 @@ def presets(args: Args) -> cli.Presets:
     if args.preset == "fast":
         own_support = any("v_max" in values for values in chosen.values())  # if not, rewards are scaled to fit
         chosen["preset fast"] = FAST | ({} if own_support else support(10) | {"reward_normalization": True})
+        chosen["preset fast"] |= FAST_DM_CONTROL if args.env_id.startswith("dm_control/") else {}
         chosen["preset fast"] |= FAST_HUMANOID if suite == "HumanoidBench" else {}
         chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
     return chosen
@@ -454,7 +457,8 @@ class IsaacSim:
         config.seed = int(np.random.SeedSequence([args.seed, distributed.rank()]).generate_state(1)[0]) >> 1
         if args.max_episode_steps:  # the task rounds this up to whole steps
             config.episode_length_s = (args.max_episode_steps - 0.5) * config.sim.dt * config.decimation
-        self.env: Any = gym.make(args.env_id, cfg=config, render_mode=None).unwrapped
+        wrapped: Any = gym.make(args.env_id, cfg=config, render_mode=None)
+        self.env = wrapped.unwrapped
         spaces = self.env.single_observation_space.spaces
         self.groups = [name for name in ("policy", "critic") if name in spaces]
         flat = all(isinstance(spaces[name], gym.spaces.Box) and len(spaces[name].shape) == 1 for name in self.groups)

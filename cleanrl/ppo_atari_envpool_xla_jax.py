@@ -103,7 +103,7 @@ class Args:
         require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
 
 
-FAST = {"total_timesteps": 2_000_000, "num_steps": 64, "update_epochs": 2, "learning_rate": 6e-4, "clip_coef": 0.2}
+FAST = {"total_timesteps": 2_000_000, "num_steps": 64, "update_epochs": 2}
 
 
 def presets(args: Args) -> cli.Presets:

@@ -14,6 +14,7 @@ def _serve(pipe: Any, build: Callable[..., Any], arguments: tuple[Any, ...]) -> 
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent still needs us while it saves; we end with its pipe
         signal.signal(number, signal.SIG_IGN)
     member = None
+    answer: tuple[Any, Exception | None]
     with suppress(EOFError, ConnectionError):
         while True:
             function, inputs = pipe.recv()

@@ -1,0 +1,63 @@
+"""Every script, with the flags of a tiny run. `python tests/scripts.py` writes any fixture that is missing."""
+
+import importlib
+import shutil
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import fasttd3_helpers
+import helpers
+import numpy as np
+import playground_helpers as playground
+
+FIXTURES = Path(__file__).parent / "format_1"
+PPO = f"{helpers.TINY} --env-id Pendulum-v1 --max-episode-steps 10 --hidden-size 8 --checkpoint-interval 32"
+DDPG = (
+    "--env-id Pendulum-v1 --max-episode-steps 10 --total-timesteps 96 --learning-starts 80 --batch-size 8 "
+    "--hidden-size 8 --eval-episodes 2 --checkpoint-interval 32"
+)
+PLAYGROUND, FASTTD3 = f"{playground.ENVS} --checkpoint-interval 48", f"{fasttd3_helpers.TINY} --save-interval 6"
+TINY = {
+    "ppo_continuous_action": PPO,
+    "rpo_continuous_action": PPO,
+    "ddpg_continuous_action": f"{DDPG} --no-compile",
+    "ddpg_jax": DDPG,
+    "ppo_playground": f"{PLAYGROUND} {playground.PPO} --no-compile",
+    "ppo_playground_jax": f"{PLAYGROUND} {playground.PPO}",
+    "sac_playground": f"{PLAYGROUND} {playground.SAC} --no-compile",
+    "fasttd3_playground": FASTTD3,
+    "fasttd3_continuous_action": f"{FASTTD3} --env-id Pendulum-v1 --env-backend gymnasium --num-workers 0",
+    "fasttd3_multitask": f"{FASTTD3} --env-id MTBench-meta-world-v2-mt10 --num-envs 10 --num-eval-envs 2",
+    "ppo_atari_envpool_xla_jax": (
+        "--num-envs 2 --num-steps 8 --num-minibatches 2 --update-epochs 1 --total-timesteps 48 "
+        "--max-episode-steps 10 --eval-episodes 2 --checkpoint-interval 32"
+    ),
+}
+
+
+def load(name):
+    return importlib.import_module(f"cleanrl.{name}")
+
+
+def argv(name, flags=""):
+    return f"{TINY[name]} --no-cuda {flags}".split()
+
+
+def write_fixture(name):
+    """A finished run, zipped. Arrays of over 10,000 numbers, which only Atari's network has, are set to zero."""
+    script = load(name)
+    with tempfile.TemporaryDirectory() as place, chdir(place):
+        script.train(script.parse_args(argv(name)))
+        for path in Path("runs").glob("*/*.npz"):
+            with np.load(path) as file:
+                arrays = dict(file)
+            if large := [key for key, x in arrays.items() if x.size > 10_000 and x.dtype.kind == "f"]:
+                np.savez(path, **arrays | {key: np.zeros_like(arrays[key]) for key in large})
+        shutil.make_archive(str(FIXTURES / name), "zip", Path("runs").resolve())
+
+
+if __name__ == "__main__":
+    for name in TINY:
+        if not (FIXTURES / f"{name}.zip").exists():  # one that a release wrote is never replaced
+            write_fixture(name)

@@ -1,0 +1,108 @@
+"""What every script promises: one command line, one run folder, and that released run folders still open."""
+
+import dataclasses
+import importlib.util
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+from helpers import ROOT, evaluate, only_run, python, read_json, resume, scalars, weights
+from scripts import FIXTURES, TINY, argv, load
+
+from cleanrl_utils.errors import UserError
+
+each_script = pytest.mark.parametrize("name", TINY)
+DEFAULTS = {"seed": 1, "preset": None, "runs_dir": "runs", "cuda": True, "compile": True, "save_model": True}
+DEFAULTS |= {"track": False, "wandb_entity": None, "capture_video": False, "render": False}
+DEFAULTS |= {"resume": None, "evaluate": None}
+# Runs a script, and kills it outright when its second checkpoint is half written.
+KILLED_WHILE_SAVING = """
+import contextlib, os, runpy, signal, sys
+from cleanrl_utils import storage
+
+replacing, saves = storage.replacing, []
+
+@contextlib.contextmanager
+def dying(path):
+    with replacing(path) as file:
+        yield file
+        if path.name == "checkpoint.npz":
+            saves.append(path)
+            if len(saves) == 2:
+                file.truncate(file.tell() // 2)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+storage.replacing = dying
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_no_script_is_left_out():
+    assert {path.stem for path in (ROOT / "cleanrl").glob("[!_]*.py")} == set(TINY)
+
+
+@each_script
+def test_the_shared_flags(name):
+    script = load(name)
+    flags = dataclasses.asdict(script.parse_args([]))
+    assert (DEFAULTS | {"exp_name": name}).items() <= flags.items()
+    assert {"env_id", "total_timesteps", "eval_episodes", "wandb_project_name", "max_episode_steps"} <= flags.keys()
+    assert ("export_onnx" in flags) == (not name.endswith("_jax"))
+    args = script.parse_args(["--preset", "fast", "--total_timesteps", "1e6", "--cuda", "False", "--no_compile"])
+    assert (args.total_timesteps, args.cuda, args.compile) == (1_000_000, False, False)
+    assert dataclasses.asdict(script.parse_args(["--preset", "fast"])) != flags | {"preset": "fast"}
+
+
+@each_script
+def test_an_unknown_id_leaves_no_folder(name, tmp_path):
+    with pytest.raises(UserError, match="--env-id"):
+        load(name).train(load(name).parse_args(argv(name, f"--env-id Nothing-v0 --runs-dir {tmp_path}")))
+    assert not list(tmp_path.iterdir())
+
+
+@each_script
+def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatch, capsys):
+    copy, flags = shutil.copy(load(name).__file__, tmp_path / "my_idea.py"), argv(name, f"--runs-dir {tmp_path}/runs")
+    killed = python("-c", KILLED_WHILE_SAVING, copy, *flags, CLEANRL_RUN_KEY="job", WANDB_TAGS="a,b")
+    assert killed.returncode == -signal.SIGKILL, killed.stderr
+    folder = only_run(tmp_path / "runs")
+    assert not (folder / "result.json").exists() and weights(folder)
+
+    spec = importlib.util.spec_from_file_location("my_idea", copy)
+    monkeypatch.setitem(sys.modules, "my_idea", script := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(script)
+    monkeypatch.setenv("CLEANRL_RUN_KEY", "job")
+    script.train(script.parse_args(flags))
+    with pytest.raises(SystemExit, match="0"):
+        script.parse_args(flags)
+    assert "is finished" in capsys.readouterr().out and only_run(tmp_path / "runs") == folder
+
+    config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
+    assert folder.name.rpartition("__")[0] == f"{config['args']['env_id']}__my_idea__1"
+    assert (config["format_version"], config["tags"], config["run_key"]) == (1, ["a", "b"], "job")
+    assert {"versions", "git_commit", "device", "backend"} <= config.keys()
+    files = {path.name for path in folder.iterdir() if not path.name.startswith("events.out.tfevents.")}
+    assert files == {".lock", "config.json", "my_idea.py", "checkpoint.npz", "policy.npz", "result.json"}
+    assert (folder / "my_idea.py").read_text() == copy.read_text()
+    steps, returns = zip(*scalars(folder, "charts/episodic_return"), strict=True)
+    assert list(steps) == sorted(set(steps)) and result["train_return"] == pytest.approx(np.mean(returns), rel=1e-5)
+    assert scalars(folder, "eval/episodic_return") == [(result["steps"], pytest.approx(result["eval_return"]))]
+    assert result.keys() == {"steps", "seconds", "train_return", "eval_return"}
+
+
+@each_script
+def test_a_run_folder_in_format_1_plays_and_resumes(name, tmp_path):
+    shutil.unpack_archive(FIXTURES / f"{name}.zip", tmp_path)
+    script, folder = load(name), only_run(tmp_path)
+    result, episodes = read_json(folder / "result.json"), scalars(folder, "charts/episodic_return")
+    played = evaluate(script, folder)
+    assert played["eval_return"] == pytest.approx(result["eval_return"], rel=1e-3)
+    assert {"eval_return", "eval_return_std", "episodes"} <= played.keys()
+    total = read_json(folder / "config.json")["args"]["total_timesteps"]
+    resume(script, folder, f"--total-timesteps {2 * total} --eval-episodes 0")
+    assert read_json(folder / "result.json")["steps"] == 2 * result["steps"]
+    assert read_json(folder / "config.json")["resumed_at"] == [result["steps"]]
+    assert episodes and scalars(folder, "charts/episodic_return")[: len(episodes)] == episodes
