@@ -13,8 +13,11 @@ nav:
       - RPO: rpo.md
       - DDPG: ddpg.md
       - FastTD3: fasttd3.md
+      - FastTD3 beyond Playground: fasttd3_simulators.md
       - PPO and SAC on Playground: playground.md
+      - Playground's tasks: playground_tasks.md
       - PPO on Atari: atari.md
+  - Coming from CleanRL or FastTD3: departures.md
   - Flags and run folders: runs.md
   - Launching seeds: launcher.md
   - Comparing runs: rlops.md

@@ -38,7 +38,7 @@ ALGORITHM = "ppo_atari"  # a run folder opens only in a script with the same val
 @dataclass
 class Args:
     env_id: str = "Breakout-v5"  # an Atari game, as EnvPool names it
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
+    preset: Literal["fast"] | None = None  # a run short enough for a CPU
     total_timesteps: int = 10_000_000  # steps of 4 frames over all envs, rounded down to whole iterations
     seed: int = 1  # seed of the weights, the actions and the games
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
@@ -103,7 +103,7 @@ class Args:
         require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
 
 
-FAST = {"total_timesteps": 2_000_000, "num_steps": 64, "update_epochs": 2}
+FAST = {"total_timesteps": 400_000, "anneal_lr": False}  # with fewer epochs, Breakout takes longer to get going
 
 
 def presets(args: Args) -> cli.Presets:
