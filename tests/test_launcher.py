@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TINY, only_run, read_json, same_weights, scalars, train, user_env
 
+from cleanrl import fasttd3_multitask as multitask
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl import ppo_continuous_action as ppo
 from cleanrl import rpo_continuous_action as rpo
@@ -146,10 +147,10 @@ def test_ctrl_c_saves_and_the_same_command_finishes_the_run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "script", "count"),
-    [("ppo", ppo, 3 * (6 + 48) + 10 * 61), ("rpo", rpo, 10 * (61 + 7)), ("fasttd3", fasttd3, 42)],
+    ("name", "scripts", "count"),
+    [("ppo", [ppo], 3 * (6 + 48) + 10 * 61), ("rpo", [rpo], 10 * (61 + 7)), ("fasttd3", [fasttd3, multitask], 42 + 12)],
 )
-def test_the_published_experiments_list_runs_that_the_scripts_accept(name, script, count):
+def test_the_published_experiments_list_runs_that_the_scripts_accept(name, scripts, count):
     import gymnasium
     import shimmy  # noqa: F401
 
@@ -157,7 +158,8 @@ def test_the_published_experiments_list_runs_that_the_scripts_accept(name, scrip
     line = ["bash", f"benchmark/{name}.sh", "--workers", "0", "--no-auto-tag"]
     output = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stdout
     listed = [shlex.split(line) for line in output.splitlines() if "--seed" in line]
-    assert len(listed) == count and {ROOT / words[1] for words in listed} == {Path(script.__file__)}
-    assert {words[-3] for words in listed} <= {*gymnasium.registry, *fasttd3.TASKS}
-    for flags in {tuple(words[2:-4]) for words in listed}:
-        script.parse_args(list(flags)).check()
+    by_path = {Path(script.__file__): script for script in scripts}
+    assert len(listed) == count and {ROOT / words[1] for words in listed} == set(by_path)
+    assert {words[-3] for words in listed} <= {*gymnasium.registry, *fasttd3.TASKS, *multitask.TASK_SETS}
+    for path, *flags in {tuple(words[1:-4]) for words in listed}:
+        by_path[ROOT / path].parse_args(flags).check()
