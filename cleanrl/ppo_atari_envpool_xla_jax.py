@@ -103,7 +103,7 @@ class Args:
         require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
 
 
-FAST = {"total_timesteps": 400_000, "anneal_lr": False}  # with fewer epochs, Breakout takes longer to get going
+FAST = {"total_timesteps": 400_000, "anneal_lr": False}  # the published update, for a shorter run
 
 
 def presets(args: Args) -> cli.Presets:
