@@ -219,7 +219,8 @@ class Envs:
         count = args.num_envs if training else 1
         backend = args.env_backend if training or args.evaluate else "gymnasium"  # every run is judged on Gymnasium
         env = make_env(args.env_id, render_mode)
-        pooled = (backend == "envpool" or (backend == "auto" and count > 1)) and pools.task_name(args.env_id)
+        wanted = backend == "envpool" or (backend == "auto" and count > 1 and pools.is_faithful(args.env_id))
+        pooled = wanted and pools.task_name(args.env_id)
         require(pooled or backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
         require(not (pooled and render_mode), "--render and --capture-video need --env-backend gymnasium")
         self.render, self.space, self.backend = env.render, env.action_space, "envpool" if pooled else "gymnasium"

@@ -44,6 +44,11 @@ def task_name(env_id: str) -> str | None:
     return name if module and ("playground" in module) == env_id.startswith("playground/") else None
 
 
+def is_faithful(env_id: str) -> bool:
+    """Whether a policy carries over from EnvPool. Its MuJoCo 3.6 gives the finger far softer contacts than 4.2 does."""
+    return not env_id.startswith("dm_control/finger-")
+
+
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
     """A pool of one env per seed. For dm_control it is not meant for rendering."""
     with _envpool() as envpool, tempfile.TemporaryDirectory() as assets:

@@ -163,6 +163,14 @@ def test_a_policy_trained_on_envpool_plays_on_gymnasium(tmp_path):
         assert evaluate(rpo, folder, f"--env-backend {backend}")["eval_return"] > 150  # random play scores about 5
 
 
+def test_auto_keeps_the_finger_off_envpool(script):
+    chosen = {
+        flags: script.Envs(tiny_args(script, f"--num-envs 2 --env-id dm_control/{flags}"), True).backend
+        for flags in ("finger-spin-v0 --env-backend auto", "finger-spin-v0 --env-backend envpool")
+    }
+    assert list(chosen.values()) == ["gymnasium", "envpool"]
+
+
 def test_a_task_with_no_time_limit_gets_one():
     assert started(rpo, "--env-id toy_envs:Endless-v0")[1].time_limit == 1000
     _, envs, rollout = raw_rollout(rpo, "--env-id dm_control/lqr-lqr_2_1-v0 --rescale-actions", 1001)
