@@ -101,6 +101,7 @@ class Args:
     actor_learning_rate: float = 3e-4  # at the start of the cosine schedule
     actor_learning_rate_end: float = 3e-4  # at its end
     weight_decay: float = 0.1  # AdamW's decay, on all parameters
+    saturation_penalty: float = 0.0  # cost of the actor's squared output before tanh, where gradients can vanish
     use_grad_norm_clipping: bool = False  # clip gradients to --max-grad-norm
     max_grad_norm: float = 0.0  # 0 does not clip
     critic_hidden_dim: int = 1024  # width of each critic
@@ -190,9 +191,21 @@ FAST = {
     "actor_learning_rate_end": 1e-4,
 }
 FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64}  # its blocks are 4 times as wide
-FAST_DM_CONTROL = {"v_min": 0.0, "v_max": 50.0, "num_atoms": 51, "reward_normalization": False}  # rewards are 0 to 1
-FAST_HUMANOID = {"total_timesteps": 12_000, "num_envs": 4, "short_envs": 0.0, "use_cdq": True}  # a step takes 3 ms
-FAST_HUMANOID |= {"actor_learning_rate": 3e-4}
+FAST_DM_CONTROL = {"v_min": 0.0, "v_max": 50.0, "num_atoms": 51, "reward_normalization": False}
+UNIT_REWARDS = re.compile(r"dm_control/|h1(hand)?-(stand|walk|run)-")  # from 0 to 1, which that support fits
+FAST_HUMANOID = {
+    "total_timesteps": 24_000,
+    "num_envs": 8,  # a step takes 3 ms
+    "short_envs": 0.0,
+    "num_updates": 1,
+    "gamma": 0.97,
+    "num_steps": 5,
+    "use_cdq": True,
+    "policy_noise": 0.1,
+    "std_min": 0.1,
+    "actor_learning_rate": 3e-4,
+    "saturation_penalty": 0.02,
+}
 
 
 def presets(args: Args) -> cli.Presets:
@@ -203,7 +216,7 @@ def presets(args: Args) -> cli.Presets:
     if args.preset == "fast":
         own_support = any("v_max" in values for values in chosen.values())  # if not, rewards are scaled to fit
         chosen["preset fast"] = FAST | ({} if own_support else support(10) | {"reward_normalization": True})
-        chosen["preset fast"] |= FAST_DM_CONTROL if args.env_id.startswith("dm_control/") else {}
+        chosen["preset fast"] |= FAST_DM_CONTROL if UNIT_REWARDS.match(args.env_id) else {}
         chosen["preset fast"] |= FAST_HUMANOID if suite == "HumanoidBench" else {}
         chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
     return chosen
@@ -380,7 +393,8 @@ class HostSim:
         filming = not training and (args.capture_video or (args.render_interval and not args.evaluate))
         env = make_task(args.env_id, "human" if args.render else "rgb_array" if filming else None)
         backend = args.env_backend if training or args.evaluate else "gymnasium"  # every run is judged on Gymnasium
-        wanted = backend == "envpool" or (backend == "auto" and training and count > 1)
+        suits = training and count > 1 and pools.is_faithful(args.env_id)
+        wanted = backend == "envpool" or (backend == "auto" and suits)
         pooled = wanted and not args.env_id.startswith(HUMANOID_BENCH) and pools.task_name(args.env_id)
         require(pooled or backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
         require(not (pooled and env.render_mode), "--render and --capture-video need --env-backend gymnasium")
@@ -561,10 +575,8 @@ class Envs:
         self.device, self.action_size = device, len(self.bounds.middle)
         self.whole = torch.arange(self.count, device=device) < self.count - training * int(args.short_envs * self.count)
         self.limits = torch.where(self.whole, self.time_limit, math.ceil(self.time_limit / 10))
-        self.entropy, self.stagger = (
-            [args.seed, distributed.rank(), int(training)],
-            training and self.backend == "isaac",
-        )
+        self.entropy = [args.seed, distributed.rank(), int(training)]
+        self.stagger = training and self.backend == "isaac"
         self.nonfinite_resets = torch.zeros((), dtype=torch.int64, device=device)
 
     def start(self, epoch: int = 0) -> None:
@@ -837,9 +849,10 @@ def critic_loss(agent: Agent, batch: dict[str, Tensor], noise: Tensor, args: Arg
 
 
 def actor_loss(agent: Agent, batch: dict[str, Tensor], args: Args) -> Tensor:
-    logits = agent.critics(batch["critic_obs"], agent.policy.actor(batch["obs"]))
-    values = (logits.softmax(-1) * agent.support).sum(-1)
-    return -(torch.minimum(values[0], values[1]) if args.use_cdq else values.mean(0)).mean()
+    before_tanh = agent.policy.actor[:-1](batch["obs"]).float()
+    values = (agent.critics(batch["critic_obs"], before_tanh.tanh()).softmax(-1) * agent.support).sum(-1)
+    values = torch.minimum(values[0], values[1]) if args.use_cdq else values.mean(0)
+    return (args.saturation_penalty * before_tanh.square().sum(-1) - values).mean()
 
 
 def cosine(start: float, end: float, progress: float) -> float:
@@ -1027,7 +1040,7 @@ class Learner:
             (torch.cuda if self.device.type == "cuda" else torch).set_rng_state(torch.from_numpy(rng))
         if own["replay"]:
             self.replay.restore(own["replay"])
-        self.envs.start()  # this draws the same randomised models again
+        self.envs.start()  # whatever is drawn once per run comes out the same again
         if self.envs.restore(own["envs"]):
             self.discounted_returns.copy_(torch.from_numpy(own["discounted_returns"]))
         else:

@@ -82,7 +82,7 @@ class Args:
     use_cdq: bool = True  # clipped double Q: learn from the lower critic, not each from its own target
     disable_bootstrap: bool = False  # treat a time limit as a termination
     num_atoms: int = 101  # points of the value distribution
-    v_min: float = -10.0  # its lowest point
+    v_min: float = -10.0  # its lowest point; 0 suits Meta-World, whose rewards are never negative
     v_max: float = 10.0  # its highest point; the task's values must fit below it
     std_min: float = 0.001  # each episode's exploration noise is drawn from here...
     std_max: float = 0.4  # ...to here
@@ -91,6 +91,7 @@ class Args:
     actor_learning_rate: float = 3e-4  # at the start of the cosine schedule
     actor_learning_rate_end: float = 3e-4  # at its end
     weight_decay: float = 0.1  # AdamW's decay, on all parameters
+    saturation_penalty: float = 0.0  # cost of the actor's squared output before tanh, where gradients can vanish
     use_grad_norm_clipping: bool = False  # clip gradients to --max-grad-norm
     max_grad_norm: float = 0.0  # 0 does not clip
     critic_hidden_dim: int = 1024  # width of each critic
@@ -119,7 +120,7 @@ class Args:
         for name in ("num_atoms", "critic_hidden_dim", "actor_hidden_dim"):
             require(getattr(self, name) >= 4, f"{cli.flag(name)} must be at least 4")
         require(-math.inf < self.v_min < self.v_max < math.inf, "--v-min must be below --v-max")
-        require(self.v_min < 0 < self.v_max or not self.reward_normalization, "--v-min and --v-max must enclose 0")
+        require(self.v_min <= 0 < self.v_max or not self.reward_normalization, "--v-min and --v-max must enclose 0")
         require(self.std_min <= self.std_max, "--std-min must be at most --std-max")
         require(self.buffer_size >= self.num_steps, "--buffer-size must be at least --num-steps")
         needs_episodes = self.evaluate or self.capture_video or self.render_interval
@@ -138,27 +139,29 @@ MT50 = """
 TASK_SETS = {"MTBench-meta-world-v2-mt10": MT10.split(), "MTBench-meta-world-v2-mt50": MT50.split()}
 TASKS = {"MTBench-meta-world-v2-mt50": {"num_envs": 8192, "num_eval_envs": 8192, "gamma": 0.99}}
 FAST = {
-    "total_timesteps": 100_000,
+    "total_timesteps": 30_000,
     "num_envs": 50,
     "num_eval_envs": 50,
     "eval_episodes": 200,
-    "eval_interval": 20_000,
-    "save_interval": 20_000,
     "buffer_size": 20_000,
     "batch_size": 500,
-    "num_steps": 5,
-    "num_updates": 2,
+    "num_steps": 3,
+    "use_cdq": False,
+    "weight_decay": 0.0,
+    "saturation_penalty": 1e-3,
+    "v_min": 0.0,
+    "num_atoms": 51,
+    "std_min": 0.1,
+    "std_max": 0.5,
     "critic_hidden_dim": 256,
     "actor_hidden_dim": 256,
     "task_embedding_dim": 16,
-    "std_min": 0.1,
-    "std_max": 0.6,
     "critic_learning_rate": 1e-3,
-    "actor_learning_rate": 3e-4,
+    "actor_learning_rate": 5e-4,
     "critic_learning_rate_end": 1e-4,
     "actor_learning_rate_end": 1e-4,
 }
-FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
+FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64}  # its blocks are 4 times as wide
 
 
 def presets(args: Args) -> cli.Presets:
@@ -253,16 +256,16 @@ class Envs:
         self.obs = torch.tensor(self.sim.reset(np.ones(self.count, bool)), device=self.device)
         self.returns, self.lengths = torch.zeros(2, self.count, device=self.device)
         elapsed = self.training * self.rng.integers(self.time_limit, size=self.count)
-        self.limits, self.one_hot = (
-            torch.tensor(self.time_limit - elapsed, device=self.device),
-            self.obs[:, STATE_SIZE:],
-        )
+        self.limits = torch.tensor(self.time_limit - elapsed, device=self.device)
+        self.one_hot = self.obs[:, STATE_SIZE:]
 
     @machine.one_torch_thread()
     def step(self, actions: Tensor) -> dict[str, Tensor]:
         """The transition, whose `next_obs` is the true last one where an episode ended. Those envs start again."""
         obs, rewards, success = (torch.tensor(x, device=self.device) for x in self.sim.step(actions.cpu().numpy()))
-        step = end_episodes((self.obs, self.returns, self.lengths), obs, rewards, success & False, self.limits)
+        step = end_episodes(
+            (self.obs, self.returns, self.lengths), obs, rewards, torch.zeros_like(success), self.limits
+        )
         step |= {"obs": self.obs, "actions": actions, "success": success & ~step["broken"], "scored": step["ended"]}
         self.obs, self.returns, self.lengths = obs, step["returns"], step["lengths"]
         if step["ended"].any():
@@ -446,7 +449,7 @@ class Agent(nn.Module):
         self.policy = Policy(obs_size, action_size, args)
         self.critics = Critics(STATE_SIZE + args.task_embedding_dim + action_size, args)
         self.targets = deepcopy(self.critics).requires_grad_(False)
-        self.reward_scaler = RewardScaler(obs_size - STATE_SIZE, min(abs(args.v_min), abs(args.v_max)))
+        self.reward_scaler = RewardScaler(obs_size - STATE_SIZE, min(-args.v_min or math.inf, args.v_max))
         self.support = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.num_atoms), persistent=False)
 
 
@@ -540,9 +543,10 @@ def critic_loss(agent: Agent, batch: dict[str, Tensor], noise: Tensor, args: Arg
 
 
 def actor_loss(agent: Agent, batch: dict[str, Tensor], args: Args) -> Tensor:
-    logits = agent.critics(batch["critic_obs"], agent.policy.actor(batch["obs"]))
-    values = (logits.softmax(-1) * agent.support).sum(-1)
-    return -(torch.minimum(values[0], values[1]) if args.use_cdq else values.mean(0)).mean()
+    before_tanh = agent.policy.actor[:-1](batch["obs"]).float()
+    values = (agent.critics(batch["critic_obs"], before_tanh.tanh()).softmax(-1) * agent.support).sum(-1)
+    values = torch.minimum(values[0], values[1]) if args.use_cdq else values.mean(0)
+    return (args.saturation_penalty * before_tanh.square().sum(-1) - values).mean()
 
 
 def cosine(start: float, end: float, progress: float) -> float:

@@ -97,6 +97,7 @@ class Args:
     actor_learning_rate: float = 3e-4  # at the start of the cosine schedule
     actor_learning_rate_end: float = 3e-4  # at its end
     weight_decay: float = 0.1  # AdamW's decay, on all parameters
+    saturation_penalty: float = 0.0  # cost of the actor's squared output before tanh, where gradients can vanish
     use_grad_norm_clipping: bool = False  # clip gradients to --max-grad-norm
     max_grad_norm: float = 0.0  # 0 does not clip
     critic_hidden_dim: int = 1024  # width of each critic
@@ -702,9 +703,10 @@ def critic_loss(agent: Agent, batch: dict[str, Tensor], noise: Tensor, args: Arg
 
 
 def actor_loss(agent: Agent, batch: dict[str, Tensor], args: Args) -> Tensor:
-    logits = agent.critics(batch["critic_obs"], agent.policy.actor(batch["obs"]))
-    values = (logits.softmax(-1) * agent.support).sum(-1)
-    return -(torch.minimum(values[0], values[1]) if args.use_cdq else values.mean(0)).mean()
+    before_tanh = agent.policy.actor[:-1](batch["obs"]).float()
+    values = (agent.critics(batch["critic_obs"], before_tanh.tanh()).softmax(-1) * agent.support).sum(-1)
+    values = torch.minimum(values[0], values[1]) if args.use_cdq else values.mean(0)
+    return (args.saturation_penalty * before_tanh.square().sum(-1) - values).mean()
 
 
 def cosine(start: float, end: float, progress: float) -> float:
@@ -892,7 +894,7 @@ class Learner:
             (torch.cuda if self.device.type == "cuda" else torch).set_rng_state(torch.from_numpy(rng))
         if own["replay"]:
             self.replay.restore(own["replay"])
-        self.envs.start()  # this draws the same randomised models again
+        self.envs.start()  # whatever is drawn once per run comes out the same again
         if self.envs.restore(own["envs"]):
             self.discounted_returns.copy_(torch.from_numpy(own["discounted_returns"]))
         else:

@@ -58,10 +58,11 @@ class Fixed(nn.Module):
 def losses(flags):
     """Atoms -1, 0, 1; a reward of 0.5 and a discount of 0.5 move them to 0, 0.5, 1."""
     args = tiny_args(f"--v-min -1 --v-max 1 --policy-noise 0.2 --noise-clip 0.3 {flags}")
-    agent = SimpleNamespace(support=tensor([-1.0, 0, 1]), policy=SimpleNamespace(actor=lambda obs: obs))
+    actor = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Tanh())  # its actions are (0, 0, 0.9): tanh(1.47222)
+    agent = SimpleNamespace(support=tensor([-1.0, 0, 1]), policy=SimpleNamespace(actor=actor))
     agent.targets = Fixed([0.2, 0.2, 0.6], [0.6, 0.2, 0.2])  # projected: (0, 0.3, 0.7) and (0, 0.7, 0.3)
     agent.critics = Fixed([0.25, 0.5, 0.25], [0.1, 0.1, 0.8])  # means 0 and 0.7
-    batch = dict.fromkeys(("obs", "next_obs", "critic_obs", "next_critic_obs", "actions"), tensor([[0.0, 0.0, 0.9]]))
+    batch = dict.fromkeys(("obs", "next_obs", "critic_obs", "next_critic_obs", "actions"), tensor([[0, 0, 1.47222]]))
     batch |= {"rewards": tensor([0.5]), "discounts": tensor([0.5])}
     loss, means = fasttd3.critic_loss(agent, batch, tensor([[1.0, -9, 1]]), args)
     assert agent.targets.actions[0].tolist() == approx([0.2, -0.3, 1]) and means.item() == approx(0.7)
@@ -74,7 +75,12 @@ def test_the_losses_with_and_without_clipped_double_q():
     assert losses("--no_use_cdq") == approx((-0.3 * math.log(0.5) - 0.7 * math.log(0.25) + second, -0.35))
 
 
-@pytest.mark.parametrize(("n", "written", "bootstrap"), itertools.product((1, 3), (4, 7, 17), (True, False)))
+def test_the_saturation_penalty_counts_the_output_before_tanh():
+    critic, actor = losses("--no_use_cdq --saturation-penalty 0.1")
+    assert (critic, actor) == approx((losses("--no_use_cdq")[0], -0.35 + 0.216743), abs=1e-6)  # 0.1 x 1.47222^2
+
+
+@pytest.mark.parametrize(("n", "written", "bootstrap"), [*itertools.product((1, 3), (4, 7, 17), (True, False))])
 def test_every_window_equals_a_plain_loop(n, written, bootstrap):
     args = tiny_args(f"--num-steps {n} --gamma 0.5 --total-timesteps 99 --disable-bootstrap {not bootstrap}")
     replay = fasttd3.Replay(SimpleNamespace(count=3, critic_obs_size=1, action_size=1, device=CPU), args)

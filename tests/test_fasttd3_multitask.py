@@ -46,6 +46,12 @@ def test_the_presets_and_task_sets_are_the_published_ones():
     assert all(pools.task_name(f"MetaWorld/{task}-v3") for task in fifty)
 
 
+@pytest.mark.parametrize(("v_min", "limit"), [(0, 10), (-4, 4), (-20, 10)])
+def test_scaled_returns_fit_the_nearer_end_of_the_support_unless_it_is_zero(v_min, limit):
+    (args := fasttd3.parse_args(["--preset", "fast", f"--v-min={v_min}"])).check()
+    assert fasttd3.Agent(49, 4, args).reward_scaler.support_limit == limit
+
+
 def test_each_tasks_rewards_are_scaled_by_its_own_envs():
     """Task 0 has returns 1, 3, 5 and 7, and task 1 has -40 and -42. The second is limited by the support."""
     scaler, one_hot = fasttd3.RewardScaler(2, support_limit=10), torch.eye(2)[[0, 1, 0]]

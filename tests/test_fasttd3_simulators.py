@@ -111,6 +111,7 @@ def test_it_learns_a_small_task(tmp_path):
         ("--env-id h1hand-truck-v0", {"total_timesteps": 500_000, "v_min": -1000}),
         ("--env-id h1hand-balance_hard-v0", {"total_timesteps": 1_000_000}),
         ("--env-id h1hand-reach-v0 --preset fast", {"v_max": 2000, "reward_normalization": False, "batch_size": 256}),
+        ("--preset fast", {"v_min": 0, "v_max": 50, "reward_normalization": False, "num_envs": 8}),
         ("--env-id Hopper-v5 --preset fast", {"v_max": 10, "reward_normalization": True}),
         ("--env-id Isaac-Ant-v0", {"num_envs": 4096, "num_atoms": 251, "v_max": 10, "buffer_size": 10_240}),
         ("--env-id Isaac-Lift-Cube-Franka-v0", {"num_envs": 1024, "disable_bootstrap": True, "action_bounds": 3}),
