@@ -257,9 +257,8 @@ def ppo_loss(params: Any, batch: dict[str, Array], network: Any, args: Args) -> 
     log_ratio = jnp.where(batch["counts"], log_probability(logits, batch["actions"]) - batch["log_probs"], 0)
     ratio, advantages = jnp.exp(log_ratio), batch["advantages"]
     if args.norm_adv:
-        advantages = (advantages - mean(advantages)) / (
-            jnp.sqrt(mean(jnp.square(advantages - mean(advantages)))) + 1e-8
-        )
+        centred = advantages - mean(advantages)
+        advantages = centred / (jnp.sqrt(mean(jnp.square(centred))) + 1e-8)
     clipped_ratio = ratio.clip(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -mean(jnp.minimum(ratio * advantages, clipped_ratio * advantages))
 
@@ -386,13 +385,11 @@ def train(args: Args) -> Path:
                 latest[:, i % args.num_envs] = scores[i], lengths[i]
             steps += args.batch_size
             if not np.isnan(latest).all():
-                metrics["charts/avg_episodic_return"], metrics["charts/avg_episodic_length"] = np.nanmean(
-                    latest, axis=1
-                )
+                score, length = np.nanmean(latest, axis=1)
+                metrics |= {"charts/avg_episodic_return": score, "charts/avg_episodic_length": length}
             metrics |= {"charts/learning_rate": learning_rate, "charts/SPS": int(steps / run.logger.seconds())}
-            run.logger.scalars(
-                steps, metrics | {"charts/SPS_update": int(args.batch_size / (time.monotonic() - began))}
-            )
+            metrics["charts/SPS_update"] = int(args.batch_size / (time.monotonic() - began))
+            run.logger.scalars(steps, metrics)
             run.logger.progress(steps)
             if due(args.eval_interval):
                 log_evaluation()

@@ -585,10 +585,8 @@ class Agent(nn.Module):
 
     def __init__(self, envs: Envs, args: Args) -> None:
         super().__init__()
-        self.policy, self.critic = (
-            Policy(envs, args),
-            mlp([envs.critic_obs_size, *args.value_hidden_layer_sizes, 1], args),
-        )
+        self.policy = Policy(envs, args)
+        self.critic = mlp([envs.critic_obs_size, *args.value_hidden_layer_sizes, 1], args)
         self.target_moments, self.recipe = Normaliser(1), args.recipe
         epsilon = 1e-8 if args.recipe == "brax" else 1e-5
         self.adams = nn.ModuleList(Adam(group, args.learning_rate, epsilon) for group in self.groups())

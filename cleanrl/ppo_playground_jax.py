@@ -259,9 +259,10 @@ class Simulator:
 
     def __init__(self, args: Args, count: int, training: bool) -> None:
         self.count, self.backend = count, "warp" if args.env_backend == "warp" else "jax"
-        self.task = make_task(Variant(args.task, args.action_repeat), self.backend, count)
+        variant = Variant(args.task, args.action_repeat, training and args.use_domain_randomization)
+        self.task = make_task(variant, self.backend, count)
         self.randomise, self.privileged = None, args.privileged_critic
-        if training and args.use_domain_randomization:
+        if variant.randomised:
             self.randomise = playground.randomiser(args.task)
             require(self.randomise, f"--use-domain-randomization: Playground has no randomiser for {args.task}")
         self.reset = jax.jit(self.draw_starts)  # traced once, for the shapes here and for the program later

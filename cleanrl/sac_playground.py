@@ -627,11 +627,8 @@ class Learner:
         def compiled(function: Any, mode: str = "reduce-overhead") -> Any:
             return machine.compile_torch(function, device.type == "cuda", mode) if self.compiled else function
 
-        self.act, self.critic_step, self.actor_step = (
-            compiled(act, "default"),
-            compiled(critic_step),
-            compiled(actor_step),
-        )
+        self.act = compiled(act, "default")
+        self.critic_step, self.actor_step = compiled(critic_step), compiled(actor_step)
 
     @machine.one_torch_thread()
     def collect(self) -> Tensor:

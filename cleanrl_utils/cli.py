@@ -33,6 +33,9 @@ ALIASES = {
     **{"num_timesteps": "total_timesteps", "episode_length": "max_episode_steps"},
     **{"domain_randomization": "use_domain_randomization"},
 }
+# One idea that the originals name differently. A script has its own original's name, and takes the other too.
+SYNONYMS = [("gamma", "discounting"), ("ent_coef", "entropy_cost"), ("clip_coef", "clipping_epsilon")]
+SYNONYMS += [("checkpoint_interval", "save_interval"), ("unbounded_scale", "action_bounds")]
 
 
 def flag(name: str) -> str:
@@ -51,6 +54,7 @@ def _plain_integer(text: str) -> str:
 def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = None) -> tuple[T, set[str]]:
     """Parse `argv`, also in the spellings `--env_id`, `--cuda False` and `1e6`. Also returns the names it gave."""
     types = typing.get_type_hints(cls)
+    aliases = ALIASES | {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1]) if a not in types}
     words: list[str] = []
     given = set()
     rest = list(argv)
@@ -58,9 +62,9 @@ def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = Non
         word = rest.pop(0)
         head, equals, value = word.partition("=")
         name = head.removeprefix("--").replace("-", "_")
-        positive = ALIASES.get(name.removeprefix("no_"), name.removeprefix("no_"))
+        positive = aliases.get(name.removeprefix("no_"), name.removeprefix("no_"))
         negated = name not in types and name.startswith("no_") and types.get(positive) is bool
-        name = positive if negated else ALIASES.get(name, name)
+        name = positive if negated else aliases.get(name, name)
         if not word.startswith("--") or name not in types:
             words.append(word)
             continue

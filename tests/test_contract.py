@@ -57,6 +57,13 @@ def test_the_shared_flags(name):
 
 
 @each_script
+@pytest.mark.parametrize("names", [("gamma", "discounting"), ("checkpoint_interval", "save_interval")], ids=min)
+def test_an_idea_with_two_published_names_takes_either(name, names):
+    first, second = (vars(load(name).parse_args(["--preset", "fast", f"--{x}", "0"])) for x in names)
+    assert first == second and [first[x] for x in names if x in first] == [0]
+
+
+@each_script
 def test_an_unknown_id_leaves_no_folder(name, tmp_path):
     with pytest.raises(UserError, match="--env-id"):
         load(name).train(load(name).parse_args(argv(name, f"--env-id Nothing-v0 --runs-dir {tmp_path}")))
