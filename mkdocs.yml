@@ -8,6 +8,7 @@ validation:
 markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
 nav:
   - Install: index.md
+  - Copy and modify: tutorial.md
   - Algorithms:
       - PPO: ppo.md
       - RPO: rpo.md

@@ -1,4 +1,4 @@
-"""The package installs, and the docs build."""
+"""The package installs."""
 
 import subprocess
 import tomllib
@@ -12,12 +12,6 @@ def test_the_all_extra_is_every_extra_but_cuda():
     extras = project["project"]["optional-dependencies"]
     wanted = {package for name, packages in extras.items() if name not in ("all", "jax-cuda") for package in packages}
     assert set(extras["all"]) == set(project["dependency-groups"]["extras"]) == wanted
-
-
-def test_the_docs_build_in_strict_mode(tmp_path):
-    done = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
-    assert done.returncode == 0, done.stderr
-    assert "rpo_continuous_action.py" in (tmp_path / "rpo/index.html").read_text()
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -1,0 +1,75 @@
+"""Redraw the docs' figures and measured tables from benchmark/results/, and the README's line counts.
+
+A table goes below its marker, `<!-- table: NAME -->`. Figures in running text are edited by hand.
+"""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import score_tables
+import speed_tables
+from task_table import task_table
+
+from cleanrl_utils import cli
+from cleanrl_utils.errors import require, require_extra, short_errors
+
+MARKED = re.compile(r"<!-- table: (\S+) -->\n\n(?:\|.*\n)*")
+SCRIPT_ROW = re.compile(r"^\| `(\w+\.py)` \| [\d,]* \|", re.M)
+FIGURES = {  # the file in docs/, and its arguments to rlops
+    "ddpg.png": ["--filters", "ddpg_continuous_action", "ddpg_jax"],
+}
+
+
+@dataclass
+class Args:
+    root: Path = Path(__file__).parent.parent  # the checkout
+    check: bool = False  # write nothing, and fail if a page's tables are out of date
+
+
+def markdown(table: list[list[str]]) -> str:
+    titles, *rows = (f"| {' | '.join(cells)} |\n".replace("  ", " ") for cells in table)
+    return titles + "|---" * len(table[0]) + "|\n" + "".join(rows)
+
+
+def pages(root: Path) -> dict[Path, str]:
+    """Each page as it should be."""
+    made = score_tables.tables(root / "benchmark/results") | speed_tables.tables(root / "benchmark/results")
+    tables = {name: markdown(table) for name, table in made.items()} | {"playground_tasks": task_table()}
+    texts = {path: path.read_text() for path in sorted(root.glob("docs/*.md"))}
+    odd = {name for text in texts.values() for name in MARKED.findall(text)} ^ tables.keys()
+    require(not odd, f"these have a table or a marker in docs/, but not both: {', '.join(sorted(odd))}")
+    texts = {
+        path: MARKED.sub(lambda x: f"<!-- table: {x[1]} -->\n\n{tables[x[1]]}", text) for path, text in texts.items()
+    }
+    lines = {path.name: len(path.read_text().splitlines()) for path in root.glob("cleanrl/*.py")}
+    readme = root / "README.md"
+    return texts | {readme: SCRIPT_ROW.sub(lambda x: f"| `{x[1]}` | {lines[x[1]]:,} |", readme.read_text())}
+
+
+def draw_figures(root: Path) -> None:
+    require_extra("redraw.py", "plot", "matplotlib")
+    from cleanrl_utils.rlops import figures, options
+    from cleanrl_utils.rlops.__main__ import compare
+
+    for name, arguments in FIGURES.items():
+        chosen, experiments = options.parse(["--runs-dir", str(root / "benchmark/results"), *arguments])
+        figures.learning_curves(compare(chosen, experiments), False, chosen).savefig(root / "docs" / name)
+
+
+def main(args: Args) -> None:
+    stale = {path: text for path, text in pages(args.root).items() if text != path.read_text()}
+    names = ", ".join(path.name for path in stale)
+    if args.check:
+        require(not stale, f"out of date: {names}. Run `python benchmark/redraw.py`")
+        return
+    draw_figures(args.root)
+    for path, text in stale.items():
+        path.write_text(text)
+    print(f"Drew {', '.join(FIGURES)}. Pages changed: {names or 'none'}.")
+
+
+if __name__ == "__main__":
+    with short_errors():
+        main(cli.parse_flags(Args, sys.argv[1:], __doc__)[0])

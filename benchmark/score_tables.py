@@ -1,0 +1,163 @@
+"""The docs' tables of scores, from recorded runs and published figures. A table's first row is its titles."""
+
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from cleanrl_utils.errors import require
+from cleanrl_utils.rlops import local, stats
+from cleanrl_utils.rlops.model import DEFAULT_METRIC, Run
+
+Table = list[list[str]]
+PPO, RPO, WALKER = "ppo_continuous_action", "rpo_continuous_action", "dm_control/walker-run-v0"
+SIX = ("cartpole-swingup", "pendulum-swingup", "finger-spin", "cheetah-run", "hopper-stand", "walker-walk")
+SIX_IDS = [f"dm_control/{task}-v0" for task in SIX]
+
+
+class Results:
+    def __init__(self, folder: Path) -> None:
+        notes: list[str] = []
+        self.all_runs = sorted(local.find_runs([folder], notes), key=lambda run: run.config["seed"])
+        require(not notes, "\n".join(notes))
+        self.figures = list(csv.DictReader((folder / "published.csv").read_text().splitlines()))
+
+    def runs(self, name: str, env_id: str) -> list[Run]:
+        found = [run for run in self.all_runs if (run.config["exp_name"], run.config["env_id"]) == (name, env_id)]
+        seeds = [run.config["seed"] for run in found]
+        require(seeds and len(set(seeds)) == len(seeds), f"{name} on {env_id} needs one run per seed, and has {seeds}")
+        return found
+
+    def final(self, name: str, env_id: str, key: str = "train_return") -> np.ndarray:
+        """A value of result.json, for each seed."""
+        return np.array([run.result[key] for run in self.runs(name, env_id)])
+
+    def published(self, script: str, env_id: str, steps: str = "8000000", alpha: str = "") -> list[float]:
+        """The mean and, if it is known, the standard deviation. Empty if there is no such figure."""
+        key = [script, env_id, steps, alpha]
+        rows = [row for row in self.figures if [row[x] for x in ("script", "env_id", "steps", "rpo_alpha")] == key]
+        return [float(row[x]) for row in rows for x in ("mean", "std") if row[x]]
+
+
+def each(values: np.ndarray | list[float], separator: str = ", ") -> str:
+    return separator.join(f"{x:.{int(abs(x) < 20)}f}".replace("-", "−") for x in values)
+
+
+def spread(values: np.ndarray) -> str:
+    return each([values.mean(), values.std()], " ± ")
+
+
+def short(env_id: str) -> str:
+    return env_id.removeprefix("dm_control/").removesuffix("-v0")
+
+
+def seconds_to(score: float, run: Run, window: int, metric: str = DEFAULT_METRIC) -> float:
+    """When the mean of the last `window` points first reached `score`. NaN if it never did."""
+    series = run.load(metric, "global_step")
+    points = zip(series.steps, series.seconds, strict=True)
+    return next((seconds for step, seconds in points if series.score(window, step) >= score), np.nan)
+
+
+def ppo(results: Results) -> Table:
+    table = [["Task", "Mean ± std", "Seeds 1, 2, 3", "CleanRL's published score"]]
+    for env_id in ("HalfCheetah-v4", "dm_control/cheetah-run-v0"):
+        scores = results.final(PPO, env_id)
+        table.append(
+            [short(env_id), spread(scores), each(scores), each(results.published(PPO, env_id, "1000000"), " ± ")]
+        )
+    return table
+
+
+def rpo_published(results: Results) -> Table:
+    table = [["Task", "PPO", "RPO, α 0.5", "RPO, α 0.01"]]
+    for env_id in (WALKER, "Pendulum-v1", "dm_control/reacher-easy-v0", "dm_control/reacher-hard-v0", "Hopper-v4"):
+        figures = [results.published(x, env_id, alpha=alpha) for x, alpha in ((PPO, ""), (RPO, "0.5"), (RPO, "0.01"))]
+        table.append([short(env_id), *(each(figure[:1]) for figure in figures)])
+    return table
+
+
+def rpo_walker(results: Results) -> Table:
+    table = [["Seed", "Score at 3M steps", "Evaluation", "Minutes", "Minutes to 384"]]
+    keys = ("train_return", "eval_return", "seconds")
+    rows = np.array([[*map(x.result.get, keys), seconds_to(384, x, 100)] for x in results.runs(RPO, WALKER)])
+    rows[:, 2:] /= 60
+    table += [[str(seed), *(each([x]) for x in row)] for seed, row in enumerate(rows, 1)]
+    return [*table, ["Mean ± std", *map(spread, rows.T)]]
+
+
+def rpo_against_ppo(results: Results) -> Table:
+    table = [["Task", "PPO, 2M", "RPO, 2M", "Published PPO, 1M", "Published PPO, 8M", "Published RPO, 8M"]]
+    ours = [np.transpose([results.final(name, env_id) for env_id in SIX_IDS]) for name in ("ppo_fast", "rpo_fast")]
+    keys = ((PPO, "1000000", ""), (PPO, "8000000", ""), (RPO, "8000000", "0.5"))
+    theirs = [np.array([results.published(script, env_id, *rest) for env_id in SIX_IDS]) for script, *rest in keys]
+    for i, task in enumerate(SIX):
+        table.append([task, *(spread(x[:, i]) for x in ours), *(each(x[i], " ± ") for x in theirs)])
+    means = [x.mean(0) for x in ours] + [x[:, 0] for x in theirs]
+    table.append(
+        ["Interquartile mean of the tasks' means", *(f"{stats.interquartile_mean(x[None]):.0f}" for x in means)]
+    )
+    intervals = [stats.bootstrap(stats.interquartile_mean, [x], 10_000) for x in ours]
+    cells = [f"**{value:.0f}** ({low:.0f}–{high:.0f})" for value, low, high in intervals]
+    return [*table, ["Interquartile mean of all runs (95% interval)", *cells, "", "", ""]]
+
+
+def rpo_against_ppo_seeds(results: Results) -> Table:
+    table = [["Task", "PPO's evaluation", "RPO's evaluation", "Minutes a run"]]
+    for env_id in SIX_IDS:
+        scores, seconds = (
+            [results.final(x, env_id, key) for x in ("ppo_fast", "rpo_fast")] for key in ("eval_return", "seconds")
+        )
+        table.append([short(env_id), *map(each, scores), f"{np.mean(seconds) / 60:.0f}"])
+    return table
+
+
+def ddpg(results: Results) -> Table:
+    table = [["Script", "Last 100 training episodes", "CleanRL's, over three seeds", "Final evaluation"]]
+    for title, name, original in (("torch", "ddpg_continuous_action", ""), ("JAX", "ddpg_jax", "_jax")):
+        trained, evaluated = (each(results.final(name, "HalfCheetah-v4", x)) for x in ("train_return", "eval_return"))
+        published = results.published(f"ddpg_continuous_action{original}", "HalfCheetah-v4", "1000000")
+        table.append([title, trained, each(published, " ± "), evaluated])
+    return table
+
+
+def ddpg_fast(results: Results) -> Table:
+    table = [["Script", "Published settings (s)", "`--preset fast` (s)", "Its final evaluation"]]
+    for title, *names in (("torch", "ddpg_continuous_action", "ddpg_fast"), ("JAX", "ddpg_jax", "ddpg_jax_fast")):
+        times = [each([seconds_to(5000, run, 10) for run in results.runs(name, "HalfCheetah-v4")]) for name in names]
+        scores = each(results.final(names[1], "HalfCheetah-v4", "eval_return"))
+        table.append([title, *(cell.replace("nan", "not reached") for cell in times), scores])
+    return table
+
+
+def fasttd3(results: Results) -> Table:
+    table = [["Task", "Agent", "Seeds 1, 2, 3", "Minutes a run"]]
+    plain = [("fasttd3_playground", task) for task in ("CartpoleBalance", "CheetahRun", "Go1JoystickFlatTerrain")]
+    for name, env_id in [("fasttd3_simbav2", "CartpoleBalance"), *plain]:
+        scores, seconds = (results.final(name, env_id, key) for key in ("eval_return", "seconds"))
+        table.append([env_id, "SimbaV2" if "simba" in name else "plain", each(scores), f"{seconds.mean() / 60:.0f}"])
+    return table
+
+
+def fasttd3_walker(results: Results) -> Table:
+    table = [["Seed", "Evaluation", "Minutes", "Minutes to an evaluation of 500"]]
+    for run in results.runs("fasttd3_continuous_action", WALKER):
+        minutes = run.result["seconds"] / 60, seconds_to(500, run, 1, "eval/episodic_return") / 60
+        table.append([str(run.config["seed"]), *(each([x]) for x in (run.result["eval_return"], *minutes))])
+    return table
+
+
+def playground(results: Results) -> Table:
+    tasks = ["CartpoleBalance", "CartpoleSwingup", "CheetahRun"]
+    table = [["Script", *tasks]]
+    for script, count in (("ppo_playground_jax", 3), ("ppo_playground", 3), ("sac_playground", 2)):
+        cells = [each(results.final(f"{script}_fast", task, "eval_return")) for task in tasks[:count]]
+        table.append([f"`{script}.py`", *cells, *[""] * (len(tasks) - count)])
+    published = [each(results.published("slm_lab_ppo", task, steps="")) for task in tasks]
+    return [*table, ["SLM-Lab's PPO: training return after 65M to 100M steps", *published]]
+
+
+def tables(folder: Path) -> dict[str, Table]:
+    makers = [ppo, rpo_published, rpo_walker, ddpg, ddpg_fast]
+    makers += [fasttd3, fasttd3_walker, playground]
+    results = Results(folder)
+    return {maker.__name__: maker(results) for maker in makers}

@@ -1,0 +1,89 @@
+"""The tables of docs/speed.md, from the files that the speed benchmarks write. A table's first row is its titles."""
+
+import csv
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Table = list[list[str]]
+NAMES = {
+    "sb3": "Stable-Baselines3",
+    "sbx": "SBX",
+    "brax": "Brax's PPO",
+    "simulator": "Simulator alone",
+    "tensorboard": "TensorBoard",
+    "cleanrl-fast": "**Ours**",
+    "rlops": "**rlops**",
+    "eight_seeds": "`ppo_playground_jax.py --num-seeds 8`, all seeds together",
+    "eager": "`--no-compile`",
+    "default": "Compiled",
+    "published": "Published, one env",
+    "fast": "`--preset fast --short-envs 0`, 32 envs",
+    **{x: f"**`{x}.py`**" for x in ("ddpg_continuous_action", "ddpg_jax", "ppo_playground", "ppo_playground_jax")},
+}
+RATE = {"Contender": "{contender}", "Steps/s (range)": "{steps_per_second:,.0f} ({slowest:,.0f}–{fastest:,.0f})"}
+LAYOUTS = {  # file: {title: the cell, as a format string over the file's columns}
+    "speed_rpo": {
+        "Settings": "{settings}",
+        **RATE,
+        "× faster peer, published": "{times_faster_peer:.1f}",
+        "Start-up cold, warm (s)": "{startup_cold_s:.0f}, {startup_warm_s:.0f}",
+        "Peak cold, warm (MB)": "{peak_cold_mb:,.0f}, {peak_warm_mb:,.0f}",
+    },
+    "speed_ddpg": {
+        **RATE,
+        "× Stable-Baselines3": "{times_sb3:.2f}",
+        "× SBX": "{times_sbx:.2f}",
+        "Share of the peak": "{share_of_peak:.0%}",
+    },
+    "speed_fasttd3_cpu": {
+        "Mode": "{mode}",
+        "Iteration (ms)": "{iteration_ms:.1f}",
+        "Simulator and acting": "{simulator_ms:.1f}",
+        "Sampling": "{sampling_ms:.1f}",
+        "Update": "{update_ms:.1f}",
+        "Update's share of the peak": "{update_share_of_peak:.0%}",
+    },
+    "speed_*_wrapper_cpu": {
+        "Task": "{task}",
+        "Wrapped (s)": "{wrapped_s:.2f}",
+        "Bare, queued": "{queued_steps_s:.2f}",
+        "Bare, awaited": "{awaited_steps_s:.2f}",
+        "Resets": "{resets_s:.2f}",
+        "Ratio, queued": "{ratio_queued:.2f}",
+        "Ratio, awaited": "{ratio_awaited:.2f}",
+    },
+    "speed_ppo_CartpoleBalance": {
+        **RATE,
+        "× Brax": "{times_brax:.2f}",
+        "First update cold, warm (s)": "{first_update_cold_s:.0f}, {first_update_warm_s:.0f}",
+    },
+    "speed_atari": {
+        **RATE,
+        "× Stable-Baselines3": "{times_sb3:.2f}",
+        "Start-up, cold (s)": "{startup_cold_s:.0f}",
+        "Peak (MB)": "{peak_mb:,.0f}",
+    },
+    "rlops_speed": {
+        "Reader": "{reader}",
+        "Runs × points": "{runs:,.0f} × {points:,.0f}",
+        "Seconds": "{seconds:.1f}",
+        "Peak (MB)": "{peak_mb:,.0f}",
+    },
+}
+
+
+def _value(cell: str) -> Any:
+    with suppress(ValueError):
+        return float(cell)
+    return NAMES.get(cell, cell)
+
+
+def tables(results: Path) -> dict[str, Table]:
+    made = {name: [list(layout)] for name, layout in LAYOUTS.items()}
+    for name, layout in LAYOUTS.items():
+        for path in sorted(results.glob(f"{name}.csv")):
+            for row in csv.DictReader(path.read_text().splitlines()):
+                values = {"task": path.stem.split("_")[1]} | {key: _value(cell) for key, cell in row.items()}
+                made[name].append([cell.format(**values) for cell in layout.values()])
+    return made

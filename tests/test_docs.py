@@ -1,0 +1,71 @@
+"""The docs build, their tables are those of benchmark/results/, and the tutorial's edit gives RPO."""
+
+import importlib
+import re
+import shutil
+import sys
+
+import pytest
+from helpers import ROOT, python, same_weights, train
+
+from cleanrl import ppo_continuous_action as ppo
+from cleanrl import rpo_continuous_action as rpo
+from cleanrl_utils.errors import UserError
+
+
+def test_the_docs_build_in_strict_mode(tmp_path):
+    done = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    assert "rpo_continuous_action.py" in (tmp_path / "rpo/index.html").read_text()
+
+
+@pytest.fixture
+def redraw(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmark")
+    return importlib.import_module("redraw")
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    for name in ("docs", "cleanrl", "benchmark/results"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "README.md", tmp_path)
+    return tmp_path
+
+
+def test_the_tables_are_up_to_date(redraw):
+    redraw.main(redraw.Args(check=True))
+
+
+def test_a_new_result_is_noticed_and_drawn(redraw, checkout):
+    result = checkout / "benchmark/results/speed_atari.csv"
+    result.write_text(result.read_text().splitlines()[0] + "\nsb3,1234,7,8,1000,2000,1.0\n")
+    for name in redraw.FIGURES:
+        (checkout / "docs" / name).unlink()
+    with pytest.raises(UserError, match=r"out of date: speed\.md\."):
+        redraw.main(redraw.Args(checkout, check=True))
+    redraw.main(redraw.Args(checkout))
+    assert (
+        "|\n| Stable-Baselines3 | 1,234 (1,000–2,000) | 1.00 | 7 | 8 |\n\n" in (checkout / "docs/speed.md").read_text()
+    )
+    assert {path.name for path in checkout.glob("docs/*.png")} == {path.name for path in ROOT.glob("docs/*.png")}
+
+
+def test_a_missing_result_is_named(redraw, checkout):
+    (checkout / "benchmark/results/ddpg_jax__HalfCheetah-v4.csv").unlink()
+    with pytest.raises(UserError, match="ddpg_jax on HalfCheetah-v4"):
+        redraw.main(redraw.Args(checkout))
+
+
+def test_the_tutorials_edit_gives_rpos_weights(tmp_path, monkeypatch):
+    source = (ROOT / "cleanrl/ppo_continuous_action.py").read_text()
+    edits = re.findall(r"^ (.*\n)\+(.*\n)", (ROOT / "docs/tutorial.md").read_text(), re.M)
+    assert [source.count(before) for before, _ in edits] == [1, 1, 1]
+    for before, added in edits:
+        source = source.replace(before, before + added)
+    (tmp_path / "my_rpo.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = train(importlib.import_module("my_rpo"), tmp_path / "runs")
+    del sys.modules["my_rpo"]
+    assert same_weights(mine, train(rpo, tmp_path / "runs", "--rpo-alpha 0.4"))
+    assert not same_weights(mine, train(ppo, tmp_path / "runs"))
