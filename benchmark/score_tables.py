@@ -18,15 +18,15 @@ SIX_IDS = [f"dm_control/{task}-v0" for task in SIX]
 class Results:
     def __init__(self, folder: Path) -> None:
         notes: list[str] = []
-        self.all_runs = sorted(local.find_runs([folder], notes), key=lambda run: run.config["seed"])
+        self.all_runs = sorted(local.find_runs([folder], notes), key=lambda run: (run.config["seed"], run.created))
         require(not notes, "\n".join(notes))
         self.figures = list(csv.DictReader((folder / "published.csv").read_text().splitlines()))
 
     def runs(self, name: str, env_id: str) -> list[Run]:
+        """The newest run of each seed, as in rlops."""
         found = [run for run in self.all_runs if (run.config["exp_name"], run.config["env_id"]) == (name, env_id)]
-        seeds = [run.config["seed"] for run in found]
-        require(seeds and len(set(seeds)) == len(seeds), f"{name} on {env_id} needs one run per seed, and has {seeds}")
-        return found
+        require(found, f"benchmark/results/ has no runs of {name} on {env_id}")
+        return list({run.config["seed"]: run for run in found}.values())
 
     def final(self, name: str, env_id: str, key: str = "train_return") -> np.ndarray:
         """A value of result.json, for each seed."""
