@@ -115,11 +115,15 @@ FAST = {
     "update_epochs": 8,
     "clip_vloss": False,
 }
+# On cartpole a tenth of the time limit is one second, too short to swing up and then balance.
+FAST_SWINGUP = {"short_envs": 0.0, "learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01}
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     chosen: dict[str, dict[str, Any]] = {"preset fast": FAST} if args.preset == "fast" else {}
+    if args.preset == "fast" and args.env_id == "dm_control/cartpole-swingup-v0":
+        chosen["preset fast"] = FAST | FAST_SWINGUP
     return chosen
 
 

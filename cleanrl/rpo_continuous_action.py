@@ -118,6 +118,8 @@ FAST = {
     "clip_vloss": False,
     "rpo_alpha": 0.4,
 }
+# On cartpole a tenth of the time limit is one second, too short to swing up and then balance.
+FAST_SWINGUP = {"short_envs": 0.0, "learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01}
 # The published runs of these Gymnasium tasks use an alpha of 0.01. With 0.5 the first four do not learn at all.
 SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "HalfCheetah", "Hopper", "Swimmer")
 
@@ -125,6 +127,8 @@ SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "Half
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     chosen: dict[str, dict[str, Any]] = {"preset fast": FAST} if args.preset == "fast" else {}
+    if args.preset == "fast" and args.env_id == "dm_control/cartpole-swingup-v0":
+        chosen["preset fast"] = FAST | FAST_SWINGUP
     if (task := args.env_id.rpartition("-v")[0] or args.env_id) in SMALL_ALPHA_TASKS:
         chosen[f"task {task}"] = {"rpo_alpha": 0.01}
     return chosen

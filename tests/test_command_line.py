@@ -72,6 +72,12 @@ def test_precedence(flags, alpha):
     assert rpo.parse_args(flags.split()).rpo_alpha == alpha
 
 
+@pytest.mark.parametrize(("flags", "expected"), [("", (0, 0.99)), ("--preset fast", (0.01, 0.99))])
+def test_cartpole_swingup_has_fast_values_of_its_own(script, flags, expected):
+    args = script.parse_args(f"--env-id dm_control/cartpole-swingup-v0 {flags}".split())
+    assert (args.ent_coef, args.gamma) == expected and args.short_envs == 0
+
+
 def test_the_summary_shows_what_was_applied(capsys):
     args = rpo.parse_args(["--env-id", "Ant-v5", "--preset", "fast", "--num-envs", "1", "--no-stagger"])
     summary = capsys.readouterr().out
