@@ -5,12 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
+from cleanrl.fasttd3_multitask import MT10
 from cleanrl_utils.errors import require
 from cleanrl_utils.rlops import local, stats
 from cleanrl_utils.rlops.model import DEFAULT_METRIC, Run
 
 Table = list[list[str]]
 PPO, RPO, WALKER = "ppo_continuous_action", "rpo_continuous_action", "dm_control/walker-run-v0"
+EVALUATION = "eval/episodic_return"
 SIX = ("cartpole-swingup", "pendulum-swingup", "finger-spin", "cheetah-run", "hopper-stand", "walker-walk")
 SIX_IDS = [f"dm_control/{task}-v0" for task in SIX]
 
@@ -141,9 +143,27 @@ def fasttd3(results: Results) -> Table:
 def fasttd3_walker(results: Results) -> Table:
     table = [["Seed", "Evaluation", "Minutes", "Minutes to an evaluation of 500"]]
     for run in results.runs("fasttd3_continuous_action", WALKER):
-        minutes = run.result["seconds"] / 60, seconds_to(500, run, 1, "eval/episodic_return") / 60
+        minutes = run.result["seconds"] / 60, seconds_to(500, run, 1, EVALUATION) / 60
         table.append([str(run.config["seed"]), *(each([x]) for x in (run.result["eval_return"], *minutes))])
     return table
+
+
+def humanoid(results: Results) -> Table:
+    series = results.runs("fasttd3_continuous_action", "h1hand-stand-v0")[0].load(EVALUATION, "global_step")
+    return [
+        ["Transitions", *(f"{x / 1000:.0f}k" for x in series.steps)],
+        ["Evaluation", *(each([x]) for x in series.values)],
+    ]
+
+
+def mt10(results: Results) -> Table:
+    run = results.runs("fasttd3_multitask", "MTBench-meta-world-v2-mt10")[0]
+    tags = {task: f"eval/success_rate/{task}" for task in MT10.split()} | {"**Mean**": "eval/success_rate"}
+    series = {title: run.load(tag, "global_step") for title, tag in tags.items()}
+    mean = series["**Mean**"]
+    shown = [0, (len(mean.steps) - 1) // 2, -1]
+    titles = [f"{mean.seconds[i] / 60:.0f} minutes, {mean.steps[i] / 1e6:.2f}M transitions" for i in shown]
+    return [["Task", *titles], *([title, *(f"{x.values[i]:.0%}" for i in shown)] for title, x in series.items())]
 
 
 def playground(results: Results) -> Table:
@@ -158,6 +178,6 @@ def playground(results: Results) -> Table:
 
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, ddpg, ddpg_fast]
-    makers += [fasttd3, fasttd3_walker, playground]
+    makers += [fasttd3, fasttd3_walker, humanoid, playground]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers}
