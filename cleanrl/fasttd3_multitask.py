@@ -767,7 +767,7 @@ def prepare(args: Args) -> torch.device:
     if args.export_onnx:
         export.require_onnx()
     device = distributed.choose_device(args.cuda, args.device_rank)
-    if filming:
+    if filming or args.render:
         with export.checking_video():
             (sim := MetaWorld(["Reach"], np.zeros(1, int), rendering=True)).reset(np.ones(1, bool))
             sim.render()

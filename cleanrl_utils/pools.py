@@ -1,7 +1,9 @@
 """EnvPool for torch scripts: its names for tasks, and pools that load neither JAX nor needless textures."""
 
+import ctypes
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,6 +53,8 @@ def is_faithful(env_id: str) -> bool:
 
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
     """A pool of one env per seed. For dm_control it is not meant for rendering."""
+    if options.get("render_mode") and sys.platform == "linux":
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # MuJoCo exits without it: EnvPool's own copy has another name
     with _envpool() as envpool, tempfile.TemporaryDirectory() as assets:
         if DM_CONTROL_ID.fullmatch(env_id):
             # Each env holds its own 12 MB picture of the sky. A tiny one leaves the physics as it is.

@@ -1,5 +1,6 @@
 """Showing the poses of a MuJoCo model in an MP4 or a window, and ready-made frames in a window."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -80,6 +81,7 @@ def frames_window(fps: float) -> Iterator[Callable[[Any], None]]:
     """Yield a function to call with each RGB frame. It keeps to real time, and closing the window stops the run."""
     import pygame
 
+    os.environ.setdefault("SDL_FRAMEBUFFER_ACCELERATION", "0")  # a GL context of SDL's would shut out the simulator's
     clock = pygame.time.Clock()
 
     def show(frame: Any) -> None:

@@ -1,6 +1,7 @@
 """What fasttd3_multitask.py adds to the learner, and its runs on EnvPool's Meta-World."""
 
 import json
+import shutil
 
 import imageio.v2 as imageio
 import numpy as np
@@ -112,13 +113,19 @@ def test_a_run_logs_each_tasks_success_and_evaluation_changes_nothing(tmp_path, 
     assert len(evaluate(fasttd3, folder)) == 3 + 1 + 10
 
 
-@pytest.mark.slow
 def test_the_video_shows_every_task(tmp_path):
     done = python(fasttd3.__file__, *argv(tmp_path, "--capture-video --max-episode-steps 9"))
     assert done.returncode == 0, done.stderr
     with imageio.get_reader(only_run(tmp_path) / "videos/step-120.mp4") as reader:
         frames = np.array(list(reader.iter_data()), float)
     assert frames.shape == (3, 2 * 128, 5 * 128, 3) and frames[0, 128:, -128:].std() > 10
+
+
+@pytest.mark.skipif(not shutil.which("xvfb-run"), reason="needs a virtual screen")
+def test_the_window_and_the_simulator_can_both_draw(tmp_path):
+    flags = ["--evaluate", train(tmp_path), "--render", "--eval-episodes", 2]
+    done = python(fasttd3.__file__, *flags, prefix=["xvfb-run", "-a"])
+    assert done.returncode == 0 and json.loads(done.stdout.splitlines()[-1])["episodes"] == 2, done.stderr
 
 
 @pytest.mark.slow
