@@ -178,6 +178,6 @@ def playground(results: Results) -> Table:
 
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, ddpg, ddpg_fast]
-    makers += [fasttd3, fasttd3_walker, humanoid, playground]
+    makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers}
