@@ -15,10 +15,11 @@ from task_table import task_table
 from cleanrl_utils import cli
 from cleanrl_utils.errors import require, require_extra, short_errors
 
-MARKED = re.compile(r"<!-- table: (\S+) -->\n\n(?:\|.*\n)*")
+MARKED = re.compile(r"<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*")
 SCRIPT_ROW = re.compile(r"^\| `(\w+\.py)` \| [\d,]* \|", re.M)
 FIGURES = {  # the file in docs/, and its arguments to rlops
     "ddpg.png": ["--filters", "ddpg_continuous_action", "ddpg_jax"],
+    "rpo.png": ["--filters", "ppo_fast?cl=PPO", "rpo_fast?cl=RPO", "--ncols", "3", "--rolling", "500"],
 }
 
 
@@ -40,9 +41,8 @@ def pages(root: Path) -> dict[Path, str]:
     texts = {path: path.read_text() for path in sorted(root.glob("docs/*.md"))}
     odd = {name for text in texts.values() for name in MARKED.findall(text)} ^ tables.keys()
     require(not odd, f"these have a table or a marker in docs/, but not both: {', '.join(sorted(odd))}")
-    texts = {
-        path: MARKED.sub(lambda x: f"<!-- table: {x[1]} -->\n\n{tables[x[1]]}", text) for path, text in texts.items()
-    }
+    for path, text in texts.items():
+        texts[path] = MARKED.sub(lambda x: f"<!-- table: {x[1]} -->\n\n{tables[x[1]]}\n", text).rstrip() + "\n"
     lines = {path.name: len(path.read_text().splitlines()) for path in root.glob("cleanrl/*.py")}
     readme = root / "README.md"
     return texts | {readme: SCRIPT_ROW.sub(lambda x: f"| `{x[1]}` | {lines[x[1]]:,} |", readme.read_text())}

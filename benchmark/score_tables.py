@@ -42,7 +42,9 @@ class Results:
 
 
 def each(values: np.ndarray | list[float], separator: str = ", ") -> str:
-    return separator.join(f"{x:.{int(abs(x) < 20)}f}".replace("-", "−") for x in values)
+    """Whole numbers, unless all are small."""
+    decimals = int(all(abs(x) < 20 for x in values))
+    return separator.join(f"{x:.{decimals}f}".replace("-", "−") for x in values)
 
 
 def spread(values: np.ndarray) -> str:
@@ -103,7 +105,7 @@ def rpo_against_ppo(results: Results) -> Table:
     return [*table, ["Interquartile mean of all runs (95% interval)", *cells, "", "", ""]]
 
 
-def rpo_against_ppo_seeds(results: Results) -> Table:
+def rpo_against_ppo_evaluations(results: Results) -> Table:
     table = [["Task", "PPO's evaluation", "RPO's evaluation", "Minutes a run"]]
     for env_id in SIX_IDS:
         scores, seconds = (
@@ -177,7 +179,7 @@ def playground(results: Results) -> Table:
 
 
 def tables(folder: Path) -> dict[str, Table]:
-    makers = [ppo, rpo_published, rpo_walker, ddpg, ddpg_fast]
+    makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
     makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers}
