@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from cleanrl_utils import storage
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 TINY = (
     "--env-id toy_envs:Target-v0 --no-compile --no-cuda --num-steps 16 --num-minibatches 2 --update-epochs 2 "
     "--total-timesteps 96 --eval-episodes 2"
@@ -43,7 +43,7 @@ def evaluate(script, folder, flags=""):
 def user_env(**variables):
     """The environment of a user's shell, in which the toy envs can be imported."""
     env = {name: value for name, value in os.environ.items() if name not in ("MUJOCO_GL", "DISPLAY")}
-    return {**env, "PYTHONPATH": str(ROOT / "tests"), **variables}
+    return {**env, "PYTHONPATH": str(ROOT / "tests/support"), **variables}
 
 
 def python(*words, cwd=None, prefix=(), **variables):

@@ -144,7 +144,7 @@ def test_a_renamed_copy_films_and_exports_in_a_new_process(tmp_path):
 
 
 def test_two_processes_stay_equal_through_evaluating_saving_and_resuming(tmp_path):
-    done = python("-m", "torch.distributed.run", *LOCAL, ROOT / "tests/two_ranks.py", tmp_path)
+    done = python("-m", "torch.distributed.run", *LOCAL, ROOT / "tests/support/two_ranks.py", tmp_path)
     assert done.returncode == 0, done.stderr
     whole, cut = only_run(tmp_path / "whole"), only_run(tmp_path / "cut")
     assert same_weights(whole, cut) and read_json(cut / "config.json")["resumed_at"] == [7 * 8]

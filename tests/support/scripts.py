@@ -1,4 +1,4 @@
-"""Every script, with the flags of a tiny run. `python tests/scripts.py` writes any fixture that is missing."""
+"""Every script, with the flags of a tiny run. `python tests/support/scripts.py` writes any fixture that is missing."""
 
 import importlib
 import shutil
@@ -11,7 +11,7 @@ import helpers
 import numpy as np
 import playground_helpers as playground
 
-FIXTURES = Path(__file__).parent / "format_1"
+FIXTURES = helpers.ROOT / "tests/format_1"
 PPO = f"{helpers.TINY} --env-id Pendulum-v1 --max-episode-steps 10 --hidden-size 8 --checkpoint-interval 32"
 DDPG = (
     "--env-id Pendulum-v1 --max-episode-steps 10 --total-timesteps 96 --learning-starts 80 --batch-size 8 "
