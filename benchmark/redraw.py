@@ -1,4 +1,4 @@
-"""Redraw the docs' figures and measured tables from benchmark/results/, and the README's line counts.
+"""Redraw the docs' figures and measured tables from benchmark/results/.
 
 A table goes below its marker, `<!-- table: NAME -->`. Figures in running text are edited by hand.
 """
@@ -8,15 +8,13 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import score_tables
-import speed_tables
-from task_table import task_table
+from drawing import score_tables, speed_tables
+from drawing.task_table import task_table
 
 from cleanrl_utils import cli
 from cleanrl_utils.errors import require, require_extra, short_errors
 
 MARKED = re.compile(r"<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*")
-SCRIPT_ROW = re.compile(r"^\| `(\w+\.py)` \| [\d,]* \|", re.M)
 FIGURES = {  # the file in docs/, and its arguments to rlops
     "ddpg.png": ["--filters", "ddpg_continuous_action", "ddpg_jax"],
     "rpo.png": ["--filters", "ppo_fast?cl=PPO", "rpo_fast?cl=RPO", "--ncols", "3", "--rolling", "500"],
@@ -43,9 +41,7 @@ def pages(root: Path) -> dict[Path, str]:
     require(not odd, f"these have a table or a marker in docs/, but not both: {', '.join(sorted(odd))}")
     for path, text in texts.items():
         texts[path] = MARKED.sub(lambda x: f"<!-- table: {x[1]} -->\n\n{tables[x[1]]}\n", text).rstrip() + "\n"
-    lines = {path.name: len(path.read_text().splitlines()) for path in root.glob("cleanrl/*.py")}
-    readme = root / "README.md"
-    return texts | {readme: SCRIPT_ROW.sub(lambda x: f"| `{x[1]}` | {lines[x[1]]:,} |", readme.read_text())}
+    return texts
 
 
 def draw_figures(root: Path) -> None:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from measuring import run_process, write_table
+from timing.measuring import run_process, write_table
 
 from cleanrl_utils import run_folder
 from cleanrl_utils.logger import Logger

@@ -18,12 +18,12 @@ from cleanrl_utils import cli
 from cleanrl_utils.errors import require, short_errors
 
 BENCHMARKS = {  # module, function, default task
-    "rpo": ("speed_rpo", "main", "dm_control/walker-run-v0"),
-    "ddpg": ("speed_ddpg", "main", "HalfCheetah-v4"),
-    "atari": ("speed_atari", "main", "Breakout-v5"),
-    "ppo_playground": ("speed_playground", "main", "CartpoleBalance"),
-    "fasttd3": ("speed_fasttd3", "learner_speed", "CheetahRun"),
-    "playground": ("speed_fasttd3", "wrapper_speed", "CheetahRun"),
+    "rpo": ("timing.rpo", "main", "dm_control/walker-run-v0"),
+    "ddpg": ("timing.ddpg", "main", "HalfCheetah-v4"),
+    "atari": ("timing.atari", "main", "Breakout-v5"),
+    "ppo_playground": ("timing.playground", "main", "CartpoleBalance"),
+    "fasttd3": ("timing.fasttd3", "learner_speed", "CheetahRun"),
+    "playground": ("timing.fasttd3", "wrapper_speed", "CheetahRun"),
 }
 
 

@@ -27,9 +27,8 @@ def redraw(monkeypatch):
 
 @pytest.fixture
 def checkout(tmp_path):
-    for name in ("docs", "cleanrl", "benchmark/results"):
+    for name in ("docs", "benchmark/results"):
         shutil.copytree(ROOT / name, tmp_path / name)
-    shutil.copy(ROOT / "README.md", tmp_path)
     return tmp_path
 
 

@@ -13,12 +13,11 @@ import time
 from pathlib import Path
 from typing import Any
 
-from measuring import logged_marks, run_process, write_table
-
 from cleanrl import ppo_playground_jax as ppo
 from cleanrl_utils.errors import require
+from timing.measuring import logged_marks, run_process, write_table
 
-BRAX_PYTHON = Path(__file__).parent.parent / ".venv-brax/bin/python"
+BRAX_PYTHON = Path(__file__).parents[2] / ".venv-brax/bin/python"
 CONTENDERS = ("ppo_playground_jax", "ppo_playground", "brax", "eight_seeds")
 FLAGS, ITERATIONS = "--preset fast --action-repeat 1 --no-stagger --short-envs 0 --eval-episodes 0 --no-cuda", 32
 

@@ -15,10 +15,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from measuring import logged_marks, run_process, write_table
-
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.errors import require
+from timing.measuring import logged_marks, run_process, write_table
 
 CONTENDERS = ("cleanrl-fast", "sb3", "sbx", "simulator")
 # Flags, and iterations per timed run. The peers play whole episodes in every env, so the script does too.

@@ -11,11 +11,11 @@ from typing import Any
 
 import psutil
 import torch
-from measuring import peak_flops, write_table
 from torch.utils.flop_counter import FlopCounterMode
 
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl_utils import storage
+from timing.measuring import peak_flops, write_table
 
 GPU = torch.cuda.is_available()
 MODES = ["default", "reduce-overhead", "max-autotune"] if GPU else ["default"]

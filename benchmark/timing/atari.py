@@ -13,10 +13,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from measuring import logged_marks, run_process, write_table
-
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl_utils.errors import require
+from timing.measuring import logged_marks, run_process, write_table
 
 CONTENDERS, ITERATIONS = ("cleanrl-fast", "sb3"), 6
 

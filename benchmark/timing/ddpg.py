@@ -12,10 +12,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from measuring import logged_marks, peak_flops, run_process, write_table
-
 from cleanrl import ddpg_continuous_action as ddpg
 from cleanrl_utils.errors import require
+from timing.measuring import logged_marks, peak_flops, run_process, write_table
 
 SCRIPTS, PEERS = ("ddpg_continuous_action", "ddpg_jax"), ("sb3", "sbx")
 LEARNING_STARTS, TIMED_FROM, STEPS = 1000, 1500, 5500  # compiling is over by TIMED_FROM

@@ -1,6 +1,6 @@
 """What speed.py runs beside the scripts: a peer's PPO or DDPG, or the bare simulator, given a script's flags.
 
-    python benchmark/peers.py sb3|sbx|simulator|sb3-ddpg|sbx-ddpg|sb3-atari SETTINGS_JSON
+    python benchmark/timing/peers.py sb3|sbx|simulator|sb3-ddpg|sbx-ddpg|sb3-atari SETTINGS_JSON
 
 The last line of output lists (unix time, transitions so far) at the end of each iteration.
 """

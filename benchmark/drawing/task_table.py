@@ -1,11 +1,11 @@
-"""Write the docs' table of Playground's tasks again, from benchmark/playground_tasks.csv and the script's presets."""
+"""The docs' table of Playground's tasks, from benchmark/playground_tasks.csv and the script's presets."""
 
 import csv
 from pathlib import Path
 
 from cleanrl import ppo_playground_jax as ppo
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def task_table() -> str:
@@ -21,8 +21,3 @@ def task_table() -> str:
             backends, slm_lab = row["backends"].replace(" ", ", "), f"`{row['slm_lab_preset']}`"
             lines.append([row["env_id"], sizes, row["time_limit"], backends, row["randomiser"], brax, slm_lab])
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
-
-
-if __name__ == "__main__":
-    page = ROOT / "docs/playground_tasks.md"
-    page.write_text(page.read_text().partition("| Task |")[0] + task_table())

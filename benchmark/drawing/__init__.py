@@ -1,0 +1,1 @@
+"""What redraw.py puts in the docs."""

@@ -1,0 +1,1 @@
+"""What speed.py runs: one module for each benchmark, and the peers."""
