@@ -11,7 +11,7 @@ from pathlib import Path
 from drawing import score_tables, speed_tables
 from drawing.task_table import task_table
 
-from cleanrl_utils import cli
+from cleanrl_utils import cli, storage
 from cleanrl_utils.errors import require, require_extra, short_errors
 
 MARKED = re.compile(r"<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*")
@@ -51,7 +51,9 @@ def draw_figures(root: Path) -> None:
 
     for name, arguments in FIGURES.items():
         chosen, experiments = options.parse(["--runs-dir", str(root / "benchmark/results"), *arguments])
-        figures.learning_curves(compare(chosen, experiments), False, chosen).savefig(root / "docs" / name)
+        figure = figures.learning_curves(compare(chosen, experiments), False, chosen)
+        with storage.replacing(root / "docs" / name) as file:
+            figure.savefig(file, format="png")
 
 
 def main(args: Args) -> None:
@@ -62,7 +64,8 @@ def main(args: Args) -> None:
         return
     draw_figures(args.root)
     for path, text in stale.items():
-        path.write_text(text)
+        with storage.replacing(path) as file:
+            file.write(text.encode())
     print(f"Drew {', '.join(FIGURES)}. Pages changed: {names or 'none'}.")
 
 

@@ -8,10 +8,12 @@ import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError
 
 Row = tuple[int, list[str]]  # the line number, and the cells
 FORMULA = ("=", "+", "-", "@", "\t", "\r")
+_OPENING = 1 << 15  # bytes; a table's header is expected within them
 
 
 def as_text(name: str) -> str:
@@ -24,8 +26,10 @@ def from_text(cell: str) -> str:
 
 
 def write_rows(path: Path, rows: Iterable[Iterable[object]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows(rows)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    with storage.replacing(path) as file:
+        file.write(text.getvalue().encode())
 
 
 def _decode(data: bytes) -> str:
@@ -37,23 +41,36 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252", errors="replace")
 
 
-def read_rows(path: Path, is_known: Callable[[list[str]], bool]) -> list[Row]:
-    """The rows that are not empty, split at the delimiter that gives the most rows that the caller recognises."""
+def _read_text(path: Path, size: int = -1) -> str:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(size) + file.readline(size)
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror})") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook; save it as CSV")
-    readings = []
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(_decode(data), newline=""), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        readings.append([(line, cells) for line, cells in rows if any(cells)])
-    return max(readings, key=lambda rows: sum(is_known(cells) for _, cells in rows), default=[])
+    return _decode(data)
+
+
+def _split(path: Path, text: str, delimiter: str) -> list[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+    except csv.Error as error:
+        raise UserError(f"{path}, line {reader.line_num}: {error}; look above it for an unclosed quote") from None
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _delimiter(path: Path, is_known: Callable[[list[str]], bool]) -> str | None:
+    """The one under which the caller recognises most of the opening rows. None if it recognises none at all."""
+    opening = _read_text(path, _OPENING)
+    known = {x: sum(is_known(cells) for _, cells in _split(path, opening, x)) for x in ",;\t|"}
+    return max(known, key=known.__getitem__) if any(known.values()) else None
+
+
+def read_rows(path: Path, is_known: Callable[[list[str]], bool]) -> list[Row]:
+    """The rows that are not empty, split at the delimiter that gives the most rows that the caller recognises."""
+    return _split(path, _read_text(path), _delimiter(path, is_known) or ",")
 
 
 def parse_numbers(cells: list[tuple[str, str]]) -> list[float]:

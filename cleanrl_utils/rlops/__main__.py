@@ -4,13 +4,17 @@ import base64
 import shlex
 import sys
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import jinja2
 
+from cleanrl_utils import console, storage
 from cleanrl_utils.errors import UserError, require, require_extra, short_errors
 from cleanrl_utils.rlops import aggregate, local, remote, results_csv, selection, tables
-from cleanrl_utils.rlops.model import Comparison, Experiment, Run
+from cleanrl_utils.rlops.model import Comparison, Experiment, Run, Series
 from cleanrl_utils.rlops.options import parse
 
 REGRESSION_STATUS = 3
@@ -42,17 +46,51 @@ def compare(options: Namespace, experiments: list[Experiment]) -> Comparison:
     rules = selection.Rules(options.include_unfinished, options.mix_settings, check_empty)
     comparison = selection.select(experiments, candidates, rules, notes)
     for (label, env_id), cell in comparison.cells.items():
-        if any(x.counts is not None and x.counts[-options.window :].max() > 1 for x in cell.series):
-            notes.append(f"{label} on {env_id}: the last {options.window} points reach into averaged CSV rows")
+        if any(_is_inexact(series, options.window) for series in cell.series):
+            notes.append(f"{label} on {env_id}: the scored points reach into averaged CSV rows")
     return comparison
+
+
+def _is_inexact(series: Series, window: int | None) -> bool:
+    rows, _ = series.scored(window)
+    return series.counts is not None and series.counts[rows].max() > 1
+
+
+@contextmanager
+def _writing(flag: str, place: Path) -> Iterator[None]:
+    """Report a failure to write under the flag that chose the place."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{flag}: {error}") from None
+    except OSError as error:
+        raise UserError(f"cannot write {error.filename or place} ({error.strerror}); choose another {flag}") from None
+
+
+def _save_figure(figure: Any, stem: str) -> None:
+    for kind, metadata in (("png", None), ("pdf", {"CreationDate": None}), ("svg", {"Date": None})):
+        with storage.replacing(Path(f"{stem}.{kind}")) as file:
+            figure.savefig(file, format=kind, metadata=metadata)
+        figure.set_layout_engine("none")  # keep the layout just computed: solving it is most of the cost
+
+
+def _write_page(stem: Path, suffixes: list[str], comparison: Comparison, **content: object) -> None:
+    images = []
+    for suffix in suffixes:
+        caption = CAPTIONS.get(suffix) or suffix.replace("_", " ").strip().capitalize()
+        images.append((caption, base64.b64encode(Path(f"{stem}{suffix}.svg").read_bytes()).decode()))
+    template = jinja2.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
+    title = " · ".join(experiment.label for experiment in comparison.experiments)
+    page = template.render(title=title, comparison=comparison, images=images, **content)
+    with storage.replacing(Path(f"{stem}.html")) as file:
+        file.write(page.encode())
 
 
 def write_outputs(comparison: Comparison, options: Namespace, verdict: str, command: str) -> None:
     from cleanrl_utils.rlops import figures
 
     unit, unit_name = figures.TIME_UNITS[options.time_unit]
-    result_title = f"Mean of each run's last {options.window} points (mean ± std over n seeds)"
-    results = tables.per_env(comparison, result_title, lambda series: series.score(options.window))
+    results = tables._scores(comparison, options.window)
     runtimes = tables.per_env(comparison, f"Runtime in {unit_name}", lambda series: series.runtime / unit)
     saved = {options.result_stem: results, Path(f"{options.stem}_runtimes"): runtimes}
     drawn = {suffix: figures.learning_curves(comparison, bool(suffix), options) for suffix in CAPTIONS}
@@ -65,29 +103,21 @@ def write_outputs(comparison: Comparison, options: Namespace, verdict: str, comm
     for table in shown:
         table.show()
 
-    options.stem.parent.mkdir(parents=True, exist_ok=True)
-    for stem, table in saved.items():
-        table.write(stem)
-    images = []
-    for suffix, figure in drawn.items():
-        figure.savefig(f"{options.stem}{suffix}.png")
-        figure.set_layout_engine("none")  # keep the layout just computed: solving it is most of the cost
-        figure.savefig(f"{options.stem}{suffix}.pdf", metadata={"CreationDate": None})
-        figure.savefig(svg := Path(f"{options.stem}{suffix}.svg"), metadata={"Date": None})
-        caption = CAPTIONS.get(suffix) or suffix.replace("_", " ").strip().capitalize()
-        images.append((caption, base64.b64encode(svg.read_bytes()).decode()))
-    template = jinja2.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
-    title = " · ".join(experiment.label for experiment in comparison.experiments)
-    page = template.render(
-        title=title, verdict=verdict, comparison=comparison, tables=shown, images=images, command=command
-    )
-    Path(f"{options.stem}.html").write_text(page, encoding="utf-8")
+    with _writing("--output-filename", options.stem):
+        options.stem.parent.mkdir(parents=True, exist_ok=True)
+        for stem, table in saved.items():
+            table.write(stem)
+        for suffix, figure in drawn.items():
+            _save_figure(figure, f"{options.stem}{suffix}")
+        _write_page(options.stem, list(drawn), comparison, verdict=verdict, tables=shown, command=command)
     print(f"Wrote {options.stem}.html, the figures beside it, and {options.result_stem}.md and .csv")
     if options.write_results:
-        results_csv.write(comparison, options.write_results, options.window)
+        with _writing("--write-results", options.write_results):
+            results_csv.write(comparison, options.write_results, options.window)
 
 
 def main(argv: list[str]) -> int:
+    console.survive_closed_output()
     options, experiments = parse(argv)
     require_extra("rlops", "plot", "matplotlib")
     comparison = compare(options, experiments)
@@ -99,8 +129,6 @@ def main(argv: list[str]) -> int:
                 f"Worse than {experiments[0].label}: {'; '.join(worse)}" if worse else "No significant regression."
             )
         write_outputs(comparison, options, verdict, f"python -m cleanrl_utils.rlops {shlex.join(argv)}")
-    except OSError as error:
-        raise UserError(f"cannot write {error.filename} ({error.strerror}); choose another --output-filename") from None
     finally:
         for note in comparison.notes:
             print(f"note: {note}", file=sys.stderr)

@@ -87,7 +87,7 @@ def estimate(comparison: Comparison, options: Any) -> Estimates:
     )
 
 
-def regressions(comparison: Comparison, window: int, significance: float) -> list[str]:
+def regressions(comparison: Comparison, window: int | None, significance: float) -> list[str]:
     """Where a later experiment is significantly worse than the first: on one env, or on all taken together.
 
     Each test is held to `significance` divided by the number of tests (Bonferroni).

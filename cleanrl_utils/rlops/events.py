@@ -14,10 +14,43 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from cleanrl_utils.rlops.model import Series, UnreadableError
 
 SMALL_RECORD = 32  # bytes; a resume marker is smaller than this
+_OPENING = 1 << 16  # bytes
+
+
+def _named_like_logs(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*tfevents*") if path.is_file())
+
+
+def _began(path: Path) -> float | None:
+    """The time of a file's first record, which its copies share. None if it has no readable one."""
+    with suppress(EOFError, UnreadableError):
+        for payload in records(path, _OPENING):
+            return float(Event.FromString(payload).wall_time)
+    return None
+
+
+def _ended(path: Path) -> float:
+    """The time of a file's last readable record."""
+    last = b""
+    with suppress(EOFError, UnreadableError):
+        for payload in records(path):
+            last = payload
+    return float(Event.FromString(last).wall_time)
 
 
 def event_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*tfevents*") if path.is_file())
+    """A run's logs in the order in which they began. Of a log and its backups, the one that was written to last."""
+    paths = _named_like_logs(folder)
+    if len(paths) < 2:
+        return paths
+    copies: dict[float, list[Path]] = {}
+    unreadable = []
+    for path in paths:
+        if (began := _began(path)) is not None:
+            copies.setdefault(began, []).append(path)
+        elif not any(other != path and other.name in path.name for other in paths):  # such as a compressed backup
+            unreadable.append(path)
+    return [max(same, key=_ended) if len(same) > 1 else same[0] for _, same in sorted(copies.items())] + unreadable
 
 
 def records(path: Path, limit: int = -1) -> Iterator[bytes]:
@@ -51,14 +84,17 @@ def opening_events(folder: Path) -> Iterator[Event]:
     """The first 64 KB of the first file: enough for the flags, and to see which tags are logged."""
     for path in event_files(folder)[:1]:
         with suppress(EOFError, UnreadableError):
-            yield from map(Event.FromString, records(path, 1 << 16))
+            yield from map(Event.FromString, records(path, _OPENING))
 
 
 def read_series(folder: Path, tag: str) -> tuple[Series, int]:
     """A tag's whole history, and the run's last step. Time between a stop and a resume is left out."""
     steps, seconds, values = array("d"), array("d"), array("d")
-    needle, notes, elapsed, last_step = tag.encode(), [], 0.0, 0
+    needle = tag.encode()
+    elapsed = 0.0
+    last_step = 0
     files = event_files(folder)
+    notes = [f"has a copy of a log, which is ignored ({x.name})" for x in _named_like_logs(folder) if x not in files]
     if len(files) > 1:
         notes.append(f"was restarted or resumed ({len(files)} event files); a step logged twice counts once")
     for path in files:

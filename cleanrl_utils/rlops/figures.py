@@ -72,7 +72,7 @@ def _x_axis(axis: Any, by_time: bool, options: Any) -> None:
 
 
 def learning_curves(comparison: Comparison, by_time: bool, options: Any) -> Figure:
-    """A panel per env: the mean over seeds, in a band of one standard deviation."""
+    """A panel per env: the mean over seeds, in a band of one sample standard deviation."""
     figure, axes = _panels(len(comparison.env_ids), options.ncols, sharex=options.sharex)
     unit, drawn = TIME_UNITS[options.time_unit][0], np.linspace(0, stats.GRID - 1, 1000).astype(int)
     for env_id, axis in zip(comparison.env_ids, axes, strict=True):
@@ -86,6 +86,7 @@ def learning_curves(comparison: Comparison, by_time: bool, options: Any) -> Figu
         _x_axis(axis, by_time, options)
         if position % options.ncols == 0:
             axis.set_ylabel(options.ylabel)
+    figure.supxlabel("Mean ± sample standard deviation over seeds", fontsize=8, color="#555555")
     _legend(figure, [experiment.label for experiment in comparison.experiments], options.ncols_legend)
     return figure
 

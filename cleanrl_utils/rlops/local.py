@@ -5,6 +5,9 @@ import json
 import os
 import re
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from cleanrl_utils import run_folder
 from cleanrl_utils.errors import UserError, require
@@ -52,24 +55,53 @@ def _read_folder(folder: Path) -> Run:
     return _foreign_run(folder, config | ({"run_number": int(number)} if number else {}))
 
 
-def _series(folder: Path, metric: str, xaxis: str) -> tuple[Series, int]:
+def _series(folder: Path, metric: str, xaxis: str, resumed_at: list[int] | None = None) -> tuple[Series, int]:
     if xaxis != "global_step":
         raise UnreadableError(f"has only global_step as its x axis, not {xaxis}")
-    return events.read_series(folder, metric)
+    series, last_step = events.read_series(folder, metric)
+    if first_step := _late_start(folder, series, last_step, resumed_at or []):
+        series.notes.append(f"has nothing logged before step {first_step}, so the first part of its log may be lost")
+    return series, last_step
+
+
+def _late_start(folder: Path, series: Series, last_step: int, resumed_at: list[int]) -> int | None:
+    """The first step at which anything is logged, if there should be earlier ones."""
+    opening = events.opening_events(folder)
+    header = next(opening, None)
+    first_step = next((event.step for event in opening if event.step and event.HasField("summary")), None)
+    if header is None or first_step is None:
+        return None
+    if not header.file_version:
+        return int(header.step or first_step)
+    after_a_resume = any(0 < step < first_step for step in resumed_at)
+    widest_gap = np.diff(series.steps).max(initial=0) or np.inf
+    out_of_rhythm = first_step > max(0.1 * last_step, 5 * widest_gap)
+    return first_step if after_a_resume or out_of_rhythm else None
+
+
+def _own_config(folder: Path) -> dict[str, Any]:
+    config = run_folder.read_config(folder, "its folder")
+    for key in ("exp_name", "env_id"):
+        require(key in config["args"], f"its config.json has no {key} among its args")
+    for key, kind in (("tags", str), ("resumed_at", int)):
+        values = config.setdefault(key, [])
+        is_list = isinstance(values, list) and all(isinstance(value, kind) for value in values)
+        require(is_list, f"its config.json has {values!r} as its {key}")
+    return config
 
 
 def _own_run(folder: Path) -> Run:
-    config = run_folder.read_config(folder, "its folder")
+    config = _own_config(folder)
     result = {}
     if (folder / "result.json").exists():
         try:
             result = json.loads((folder / "result.json").read_bytes())
             steps, seconds = int(result["steps"]), float(result["seconds"])
-        except (OSError, ValueError, TypeError, KeyError):
+        except (OSError, ValueError, TypeError, KeyError, OverflowError):
             raise UserError("its result.json cannot be read") from None
 
     def load(metric: str, xaxis: str) -> Series:
-        series, last_step = _series(folder, metric, xaxis)
+        series, last_step = _series(folder, metric, xaxis, config["resumed_at"])
         if result:
             if last_step < steps:
                 raise UnreadableError(f"is damaged (its log ends at step {last_step} of {steps})")
@@ -78,12 +110,12 @@ def _own_run(folder: Path) -> Run:
 
     scripts = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
     stamp = folder.resolve().name.rpartition("__")[2]
-    resumed = ", ".join(map(str, config.get("resumed_at", [])))
+    resumed = ", ".join(map(str, config["resumed_at"]))
     return Run(
         name=folder.resolve().name,
         config={**flatten(config["args"]), **{key: config[key] for key in ("backend", "device") if key in config}},
         load=load,
-        tags=config.get("tags", []),
+        tags=config["tags"],
         finished=bool(result),
         created=float(stamp) if stamp.isdigit() else folder.stat().st_mtime,
         script=hashlib.sha256(scripts).hexdigest()[:12],
@@ -96,7 +128,9 @@ def _foreign_run(folder: Path, config: dict) -> Run:
     def load(metric: str, xaxis: str) -> Series:
         series, last_step = _series(folder, metric, xaxis)
         total = config.get("total_timesteps")
-        if isinstance(total, int | float):  # the budget is rounded down to whole batches
+        if metric.startswith("eval") and series.numbered:  # CleanRL evaluates only when training has ended
+            run.finished = True
+        elif isinstance(total, int | float):  # the budget is rounded down to whole batches
             batch = config["batch_size"] if isinstance(config.get("batch_size"), int) else 0
             run.finished = last_step >= 0.98 * total - batch
         return series

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 DEFAULT_METRIC = "charts/episodic_return"
+DEFAULT_WINDOW = 100  # points in a score, as in published tables
+_LAST_QUARTER = 0.75  # of a run's steps: where a score's points may begin, unless the user sets the window
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Series:
     runtime: float  # elapsed time at the end of the run
     counts: np.ndarray | None = None  # in a thinned series, how many logged points each value is the mean of
     notes: list[str] = field(default_factory=list)
+    evaluations: bool = False  # each point is already a mean over episodes
 
     def __post_init__(self) -> None:
         kept = np.flatnonzero(np.isfinite(self.values) & np.isfinite(self.steps))
@@ -30,13 +33,33 @@ class Series:
         self.steps, self.seconds, self.values = self.steps[kept], self.seconds[kept], self.values[kept]
         self.counts = None if self.counts is None else self.counts[kept]
 
-    def score(self, window: int, step: float = np.inf) -> float:
-        """The mean of the last `window` logged points up to `step`, or the first point if there is none yet."""
+    @property
+    def numbered(self) -> bool:
+        """Whether the steps are 0, 1, 2 and so on, as when CleanRL logs the episodes of its final evaluation."""
+        return np.array_equal(self.steps, np.arange(len(self.steps)))
+
+    def scored(self, window: int | None = None, step: float = np.inf) -> tuple[slice, np.ndarray]:
+        """The values that `score` averages, and how many logged points each of them contributes."""
         end = max(1, int(np.searchsorted(self.steps, step, side="right")))
-        values = self.values[max(0, end - window) : end]
-        if self.counts is not None:
-            values = np.repeat(values, np.minimum(self.counts[max(0, end - window) : end], window))[-window:]
-        return float(values.mean())
+        start = max(0, end - (window or DEFAULT_WINDOW))
+        if window is None and not (self.evaluations and self.numbered):
+            last = self.steps[end - 1]
+            latest = int(np.searchsorted(self.steps, last))
+            recent = int(np.searchsorted(self.steps, _LAST_QUARTER * last, side="right"))
+            start = max(start, latest if self.evaluations else min(latest, recent))
+        if self.counts is None:
+            return slice(start, end), np.ones(end - start, int)
+        counts = self.counts[start:end]
+        later = counts.sum() - counts.cumsum()
+        return slice(start, end), np.clip((window or DEFAULT_WINDOW) - later, 0, counts)
+
+    def score(self, window: int | None = None, step: float = np.inf) -> float:
+        """The mean of the last `window` logged points up to `step`, or the first point if there is none yet.
+
+        Without a window it is the latest evaluation, or those of the last 100 points that are in the last quarter.
+        """
+        rows, weights = self.scored(window, step)
+        return float(np.average(self.values[rows], weights=weights))
 
 
 class UnreadableError(Exception):
@@ -104,7 +127,7 @@ class Comparison:
     cells: dict[tuple[str, str], Cell]  # by (label, env id); absent where there are no runs
     notes: list[str]
 
-    def scores(self, label: str, env_id: str, window: int) -> np.ndarray:
+    def scores(self, label: str, env_id: str, window: int | None = None) -> np.ndarray:
         return np.array([series.score(window) for series in self.cells[label, env_id].series])
 
 

@@ -1,6 +1,8 @@
 """The command line, in both published forms."""
 
 import argparse
+import functools
+import math
 import re
 from collections import Counter
 from pathlib import Path
@@ -21,13 +23,21 @@ gives its keys to the others in its --filters.
 """
 FIELDS = {"we": "entity", "wpn": "project", "ceik": "env_key", "cen": "name_key"}
 FIELDS |= {name: name for name in ("metric", "xaxis", "user")}
+_MOST_RESAMPLES = 50_000_000  # over all points of an efficiency curve
 
 
-def _positive(text: str) -> int:
-    number = float(text)
-    if not (number >= 1 and number.is_integer()):
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
+def _positive(text: str, most: int) -> int:
+    try:
+        number = float(text)
+    except ValueError:
+        number = math.nan
+    if not (1 <= number <= most and number.is_integer()):
+        raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to {most:,}")
     return int(number)
+
+
+def _up_to(most: int) -> dict[str, Any]:
+    return {"type": functools.partial(_positive, most=most), "metavar": "N"}
 
 
 def _boolean(text: str) -> bool:
@@ -54,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
             negations = [re.sub(r"^--(\w+\.)?", r"--\1no-", flag) for flag in flags.split()]
             parser.add_argument(*negations, dest=dest, action="store_false", help=argparse.SUPPRESS)
         else:
-            more = {"type": _positive, "metavar": "N", **more} if isinstance(default, int) else more
+            more = _up_to(1_000_000) | more if isinstance(default, int) else more
             parser.add_argument(*flags.split(), default=default, help=shown, **more)
 
     add("--filters", None, "the experiments; may repeat", nargs="+", action="append", required=True, metavar="FILTER")
@@ -69,7 +79,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--check-empty-runs", True, "fail when an experiment has no runs on an env")
     add("--include-unfinished", False, "average unfinished runs too")
     add("--mix-settings", False, "average runs whose settings differ")
-    add("--metric-last-n-average-window", 100, "a run's score is the mean of its last N points", dest="window")
+    add(
+        "--metric-last-n-average-window",
+        None,
+        "score a run by its last N points (default: its final evaluation, or up to 100 points from its last quarter)",
+        dest="window",
+        **_up_to(10**9),
+    )
     add("--output-filename", None, "where the outputs go: a stem, or a .png name", metavar="PATH")
     add("--write-results", None, "also write the runs as CSV files in this folder", type=Path, metavar="DIR")
     add("--check-regression", False, "exit with 3 if a later experiment is significantly worse than the first")
@@ -80,15 +96,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--time-unit --pc.time-unit", "m", "unit of the time axis and runtime table", choices=["s", "m", "h"])
     add("--xlabel --pc.xlabel", "Steps", "label of the step axis", metavar="TEXT")
     add("--ylabel --pc.ylabel", "Episodic Return", "label of the y axis", metavar="TEXT")
-    add("--max-steps --pc.max-steps", None, "where the step axis ends", type=_positive, metavar="N")
+    add("--max-steps --pc.max-steps", None, "where the step axis ends", **_up_to(10**15))
     add("--sharex --pc.sharex", False, "give all panels one x axis")
     add("--rliable", False, "add aggregates over envs, with bootstrap intervals")
     add("--rc.score-normalization-method", "maxmin", "the scale", dest="normalization", choices=["maxmin", "atari"])
     add("--rc.normalized-score-threshold", None, "where the profile ends", dest="score_threshold", type=float)
-    add("--rc.nsubsamples", 20, "points on the efficiency curves", dest="nsubsamples")
-    add("--rc.interval-estimates-num-bootstrap-reps", 10_000, "for the aggregates", dest="interval_reps")
-    add("--rc.performance-profile-num-bootstrap-reps", 2000, "for the profile", dest="profile_reps")
-    add("--rc.sample-efficiency-num-bootstrap-reps", 2000, "for the efficiency curves", dest="efficiency_reps")
+    add("--rc.nsubsamples", 20, "points on the efficiency curves", dest="nsubsamples", **_up_to(1000))
+    reps = _up_to(500_000)
+    add("--rc.interval-estimates-num-bootstrap-reps", 10_000, "for the aggregates", dest="interval_reps", **reps)
+    add("--rc.performance-profile-num-bootstrap-reps", 2000, "for the profile", dest="profile_reps", **reps)
+    add("--rc.sample-efficiency-num-bootstrap-reps", 2000, "for the efficiency curves", dest="efficiency_reps", **reps)
     for figure in ("sample-efficiency", "performance-profile", "aggregate-metrics"):
         add(f"--rc.{figure}-plots", True, "accepted; every figure is always drawn")
     return parser
@@ -118,6 +135,12 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, list[Experiment]]:
     words = [re.sub(r"^--[\w.-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
     options = _parser().parse_args(words)
     require(0 < options.significance < 1, "--significance must be between 0 and 1")
+    threshold = options.score_threshold or 0
+    require(0 <= threshold <= 1e6, "--rc.normalized-score-threshold must be from 0 to 1,000,000")
+    require(
+        options.nsubsamples * options.efficiency_reps <= _MOST_RESAMPLES,
+        f"--rc.nsubsamples times --rc.sample-efficiency-num-bootstrap-reps must be at most {_MOST_RESAMPLES:,}",
+    )
     id_lists = options.env_ids or [[]]
     require(len(id_lists) in (1, len(options.filters)), "give --env-ids once, or once for each --filters")
     require(len(set(map(len, id_lists))) == 1, "the --env-ids lists are matched by position, so need the same length")

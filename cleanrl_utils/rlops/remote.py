@@ -55,9 +55,8 @@ def _as_run(about: dict[str, Any], cache: Path, source: Any = None) -> Run:
             storage.save_tree(path, {"about": about, "history": history})
         if not np.isfinite(history[:, [0, 2]]).all(1).any():
             raise UnreadableError(f"has no {metric} against {xaxis}")
-        history = history[np.isfinite(history[:, 2])]
-        steps, seconds, values = history.T
-        return Series(steps, seconds, values, max(about["runtime"], seconds.max()))
+        steps, seconds, values = history[np.isfinite(history[:, [0, 2]]).all(1)].T
+        return _last_attempt(steps, seconds, values, max(about["runtime"], seconds.max()))
 
     return Run(
         name=about["name"],
@@ -69,6 +68,16 @@ def _as_run(about: dict[str, Any], cache: Path, source: Any = None) -> Run:
         created=about["created"],
         wandb_id=about["id"],
     )
+
+
+def _last_attempt(steps: np.ndarray, seconds: np.ndarray, values: np.ndarray, runtime: float) -> Series:
+    """Where the steps go back, the run was resumed: what it had logged from there on is dropped, with its time."""
+    restarts = np.where(np.diff(steps) < 0, steps[1:], np.inf)
+    lowest_later_restart = np.minimum.accumulate(np.append(restarts, np.inf)[::-1])[::-1]
+    kept = steps < lowest_later_restart
+    wasted = np.nancumsum(np.where(kept, 0, np.diff(seconds, prepend=0)))
+    notes = [] if kept.all() else [f"was killed and resumed; {(~kept).sum()} points that it abandoned are dropped"]
+    return Series(steps[kept], (seconds - wasted)[kept], values[kept], runtime - wasted[-1], notes=notes)
 
 
 def _number(value: object) -> float:

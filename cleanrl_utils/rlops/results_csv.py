@@ -1,7 +1,7 @@
 """Runs as small CSV files, fit for version control: one file per experiment and env.
 
 A row is the mean of `points` consecutive logged points. The last points of a run keep a row each, so its score is
-exact. The first row of each run also holds `about`: its settings, tags and result, as JSON.
+exact. The first row of each run also holds `about`: its settings, tags, result and number of rows, as JSON.
 """
 
 import json
@@ -12,12 +12,13 @@ import numpy as np
 
 from cleanrl_utils import spreadsheet
 from cleanrl_utils.errors import UserError, require
-from cleanrl_utils.rlops.model import Comparison, Run, Series, UnreadableError
+from cleanrl_utils.rlops.model import DEFAULT_METRIC, DEFAULT_WINDOW, Comparison, Run, Series, UnreadableError
 
 COLUMNS = ["run", "metric", "step", "seconds", "value", "points", "about"]
 NUMBERS = COLUMNS[2:6]
 ABOUT = ("config", "tags", "user", "finished", "created", "script", "result", "notes")
 BINS = 100  # rows for all that comes before the exact points
+_RESULT_KEYS = {DEFAULT_METRIC: ("train_return", 100), "eval/episodic_return": ("eval_return", 1)}  # and their windows
 
 
 def _rows(run: Run, series: Series, metric: str, window: int) -> list[list[object]]:
@@ -30,7 +31,8 @@ def _rows(run: Run, series: Series, metric: str, window: int) -> list[list[objec
         columns = [np.add.reduceat(x, starts) / counts for x in (series.steps, series.seconds, series.values)]
     else:
         counts, columns = series.counts, [series.steps, series.seconds, series.values]
-    about = {name: getattr(run, name) for name in ABOUT} | {"runtime": series.runtime}
+    about = {name: getattr(run, name) for name in ABOUT}
+    about |= {"runtime": series.runtime, "rows": len(counts), "series_notes": series.notes}
     about["config"] = {key: value for key, value in run.config.items() if key != "runs_dir"}  # a path on one machine
     names = spreadsheet.as_text(run.name), spreadsheet.as_text(metric)
     rows: list[list[object]] = [
@@ -41,23 +43,28 @@ def _rows(run: Run, series: Series, metric: str, window: int) -> list[list[objec
     return rows
 
 
-def write(comparison: Comparison, folder: Path, window: int) -> None:
+def write(comparison: Comparison, folder: Path, window: int | None) -> None:
     """Add the compared runs to the files in `folder`. Other runs and metrics already in those files are kept."""
     folder.mkdir(parents=True, exist_ok=True)
+    exact = max(window or 0, DEFAULT_WINDOW)
     for experiment in comparison.experiments:
         for env_id in comparison.env_ids:
             if cell := comparison.cells.get((experiment.label, env_id)):
                 path = folder / (re.sub(r"[^\w.-]", "-", f"{experiment.name}__{cell.env_id}") + ".csv")
                 kept = _read(path) if path.exists() else {}
-                require(kept or not path.exists(), f"--write-results would overwrite {path}, which holds no runs")
+                require(kept or not path.exists(), f"{path} holds no runs, and would be overwritten; move it away")
                 for run, series in zip(cell.runs, cell.series, strict=True):
                     kept[run.name, experiment.metric] = run, series
-                rows = [row for (_, metric), pair in kept.items() for row in _rows(*pair, metric, window)]
+                rows = []
+                for (name, metric), (run, entry) in kept.items():
+                    if isinstance(entry, UnreadableError):
+                        raise UserError(f"{name} {entry}; restore or remove its rows")
+                    rows += _rows(run, entry, metric, exact)
                 spreadsheet.write_rows(path, [COLUMNS, *rows])
 
 
 def read(path: Path) -> list[Run]:
-    """The runs in a file. A CSV with other columns has none."""
+    """The runs in a file. A CSV with other columns has none, and only its opening is read."""
     return list({name: run for (name, _), (run, _) in _read(path).items()}.values())
 
 
@@ -65,19 +72,65 @@ def _names(cells: list[str]) -> list[str]:
     return [cell.lower() for cell in cells]
 
 
-def _read(path: Path) -> dict[tuple[str, str], tuple[Run, Series]]:
-    def is_header(cells: list[str]) -> bool:
-        return set(COLUMNS) <= set(_names(cells))
+def _is_header(cells: list[str]) -> bool:
+    return set(COLUMNS) <= set(_names(cells))
 
-    rows = spreadsheet.read_rows(path, is_header)
-    top = next((i for i, (_, cells) in enumerate(rows) if is_header(cells)), None)
-    if top is None:
-        return {}
-    header, body = _names(rows[top][1]), []
+
+def _is_ours(cells: list[str]) -> bool:
+    """The header, or a run's first row, by which a file is known even if its header has been changed."""
+    return _is_header(cells) or any(cell.startswith('{"config": ') for cell in cells)
+
+
+def _body(path: Path) -> list[tuple[int, dict[str, str]]]:
+    """Each row below the header: its line, and its cells by column."""
+    if not spreadsheet._delimiter(path, _is_ours):
+        return []
+    rows = spreadsheet.read_rows(path, _is_ours)
+    top = next(i for i, (_, cells) in enumerate(rows) if _is_ours(cells))
+    if not _is_header(rows[top][1]):
+        above = _names(rows[top - 1][1]) if top else []
+        missing = ", ".join(name for name in COLUMNS if name not in above)
+        raise UserError(f"{path} has no column named {missing}; restore the header {','.join(COLUMNS)}")
+    header = _names(rows[top][1])
+    body = []
     for line, cells in rows[top + 1 :]:
-        if not is_header(cells):
+        if not _is_header(cells):
             require(not any(cells[len(header) :]), f"{path}, line {line} has more cells than the header")
-            body.append((line, {**dict.fromkeys(COLUMNS, ""), **dict(zip(header, cells, strict=False))}))
+            body.append((line, dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))))
+    return body
+
+
+def _signs_of_editing(run: Run, metric: str, series: Series, numbers: np.ndarray) -> list[str]:
+    """What suggests missing or doubled rows, in a file that does not record how many it had."""
+    signs = []
+    thinned = numbers[:, 3].max() > 1
+    if thinned and len(numbers) != BINS + DEFAULT_WINDOW:
+        signs.append(f"it has {len(numbers)} rows, where the default window gives {BINS + DEFAULT_WINDOW}")
+    if not thinned and len(np.unique(numbers, axis=0)) < len(numbers):
+        signs.append("some rows are the same")
+    key, window = _RESULT_KEYS.get(metric, ("", 0))
+    recorded = run.result.get(key)
+    if recorded is not None and not np.isclose(series.score(window), recorded, rtol=1e-5, atol=1e-5):
+        signs.append(f"its last rows give {series.score(window):.6g}, and its {key} is {recorded:.6g}")
+    return signs
+
+
+def _series(path: Path, run: Run, metric: str, about: dict, numbers: np.ndarray) -> Series | UnreadableError:
+    steps, seconds, values, counts = numbers.T
+    notes = list(about.get("series_notes", []))
+    series = Series(steps, seconds, values, float(about["runtime"]), counts.astype(int), notes)
+    if "rows" not in about:
+        if signs := _signs_of_editing(run, metric, series, numbers):
+            series.notes.append(f"may have rows missing or doubled in {path.name}: {'; '.join(signs)}")
+    elif about["rows"] != len(numbers):
+        fault = "missing" if len(numbers) < about["rows"] else "doubled or added"
+        return UnreadableError(f"has rows {fault} in {path.name} ({len(numbers)}, where {about['rows']} were written)")
+    return series
+
+
+def _read(path: Path) -> dict[tuple[str, str], tuple[Run, Series | UnreadableError]]:
+    """By run name and metric."""
+    body = _body(path)
     places = [(f"{path}, line {line}, column {name!r}", row[name]) for line, row in body for name in NUMBERS]
     numbers = np.reshape(spreadsheet.parse_numbers(places), (-1, len(NUMBERS)))
     groups: dict[tuple[str, str], list[int]] = {}
@@ -85,20 +138,24 @@ def _read(path: Path) -> dict[tuple[str, str], tuple[Run, Series]]:
         require(numbers[i, 3] >= 1 and numbers[i, 3] % 1 == 0, f"{path}, line {line}: points must be a whole number")
         groups.setdefault((spreadsheet.from_text(row["run"]), spreadsheet.from_text(row["metric"])), []).append(i)
 
-    found: dict[tuple[str, str], tuple[Run, Series]] = {}
+    found: dict[tuple[str, str], tuple[Run, Series | UnreadableError]] = {}
     for (name, metric), members in groups.items():
 
         def load(metric: str, xaxis: str, name: str = name) -> Series:
             if (name, metric) not in found:
                 raise UnreadableError(f"has no {metric} (it logs {', '.join(m for n, m in found if n == name)})")
-            return found[name, metric][1]
+            if isinstance(entry := found[name, metric][1], UnreadableError):
+                raise entry
+            return entry
 
-        steps, seconds, values, counts = numbers[members].T
+        place = f"{path}, line {body[members[0]][0]}: run {name!r}"
+        cells = [body[i][1]["about"] for i in members if body[i][1]["about"]]
+        require(cells, f"{place} has no `about` cell; restore its first row")
+        require(len(cells) == 1, f"{place} has {len(cells)} `about` cells; remove its doubled rows")
         try:
-            (about,) = [json.loads(body[i][1]["about"]) for i in members if body[i][1]["about"]]
+            about = json.loads(cells[0])
             run = Run(name=name, load=load, **{key: about[key] for key in ABOUT})
-            series = Series(steps, seconds, values, float(about["runtime"]), counts.astype(int))
-        except (ValueError, TypeError, KeyError):
-            raise UserError(f"{path}, line {body[members[0]][0]}: run {name!r} needs one intact `about` cell") from None
-        found[name, metric] = run, series
+            found[name, metric] = run, _series(path, run, metric, about, numbers[members])
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise UserError(f"{place} needs one intact `about` cell") from None
     return found

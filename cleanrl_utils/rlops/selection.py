@@ -66,6 +66,7 @@ def _choose(runs: list[Run], experiment: Experiment, rules: Rules, notes: list[s
         except UnreadableError as reason:
             notes.append(f"{run.name} {reason}: left out")
             continue
+        series.evaluations = experiment.metric.startswith("eval")
         if run.finished is False:
             fate = "averaged with the rest" if rules.include_unfinished else "left out (--include-unfinished adds it)"
             notes.append(f"{run.name} is unfinished, at step {series.steps[-1]:.0f}: {fate}")

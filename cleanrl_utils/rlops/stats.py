@@ -1,9 +1,9 @@
 """Curves, the aggregates of Agarwal et al. 2021 (arxiv.org/abs/2108.13264), and the regression test.
 
 Score arrays are [..., run, task], so that a statistic handles a whole stack of bootstrap samples at once.
+SciPy is imported where it is used, since that takes longer than starting rlops.
 """
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -29,9 +29,9 @@ def mean_curve(runs: list[tuple[np.ndarray, np.ndarray]], rolling: int) -> tuple
 
 
 def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    pooled = np.sort(scores.reshape(*scores.shape[:-2], -1))
-    cut = pooled.shape[-1] // 4
-    return pooled[..., cut : pooled.shape[-1] - cut].mean(-1)
+    from scipy.stats import trim_mean
+
+    return trim_mean(scores.reshape(*scores.shape[:-2], -1), 0.25, axis=-1)
 
 
 AGGREGATES: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -53,8 +53,12 @@ def probability_of_improvement(first: np.ndarray, second: np.ndarray) -> np.ndar
 
 
 def bootstrap(statistic: Callable[..., np.ndarray], samples: list[np.ndarray], reps: int) -> np.ndarray:
-    """[estimate, low, high], with a 95% percentile interval. Runs are resampled within each task, from a fixed seed."""
-    rng, results = np.random.default_rng(0), []
+    """[estimate, low, high], with a 95% percentile interval. Runs are resampled within each task, from a fixed seed.
+
+    SciPy's bootstrap has no strata, and refuses a task with a single run.
+    """
+    rng = np.random.default_rng(0)
+    results = []
     for done in range(0, reps, 500):  # in chunks, to bound the memory
         picks = [rng.integers(len(x), size=(min(500, reps - done), *x.shape)) for x in samples]
         results.append(statistic(*(x[rows, np.arange(x.shape[1])] for x, rows in zip(samples, picks, strict=True))))
@@ -63,19 +67,16 @@ def bootstrap(statistic: Callable[..., np.ndarray], samples: list[np.ndarray], r
 
 def p_worse(candidate: np.ndarray, baseline: np.ndarray) -> float:
     """The one-sided p-value of Welch's t-test that the candidate's mean is lower."""
-    from scipy.special import stdtr
+    from scipy.stats import ttest_ind_from_stats
 
-    gap = candidate.mean() - baseline.mean()
-    errors = [(x.var(ddof=1) / len(x), len(x) - 1) for x in (candidate, baseline)]
-    variance = sum(error for error, _ in errors)
-    if variance == 0:
-        return float(1 + np.sign(gap)) / 2
-    freedom = variance**2 / sum(error**2 / count for error, count in errors)
-    return float(stdtr(freedom, gap / math.sqrt(variance)))
+    if candidate.var() == baseline.var() == 0:  # the test is undefined, and the means decide
+        return float(1 + np.sign(candidate.mean() - baseline.mean())) / 2
+    first, second = ((x.mean(), x.std(ddof=1), len(x)) for x in (candidate, baseline))
+    return float(ttest_ind_from_stats(*first, *second, equal_var=False, alternative="less").pvalue)
 
 
 def combine(p_values: list[float]) -> float:
     """Stouffer's combination, which notices a loss that is small on each task but present on many."""
-    from scipy.special import ndtr, ndtri
+    from scipy.stats import combine_pvalues
 
-    return float(ndtr(ndtri(np.clip(p_values, 1e-12, 1 - 1e-12)).sum() / math.sqrt(len(p_values))))
+    return float(combine_pvalues(np.clip(p_values, 1e-12, 1 - 1e-12), method="stouffer").pvalue)

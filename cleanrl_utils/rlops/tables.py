@@ -10,9 +10,19 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from cleanrl_utils import spreadsheet
+from cleanrl_utils import spreadsheet, storage
 from cleanrl_utils.rlops.aggregate import Estimates
 from cleanrl_utils.rlops.model import Comparison, Series
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.splitlines())
+
+
+def _escaped(text: str) -> str:
+    """As Markdown that shows the text, with no emphasis, link, maths, entity or tag."""
+    marked = re.sub(r"[\\|*`\[\]$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    return marked.replace("&", "&amp;").replace("<", "&lt;")
 
 
 @dataclass
@@ -20,10 +30,11 @@ class Table:
     title: str
     columns: list[str]
     rows: dict[str, list[str]]
+    caption: str = ""  # what the cells hold, shown below the table
 
     def __post_init__(self) -> None:
-        self.columns = [" ".join(name.split("\n")) for name in self.columns]
-        self.rows = {" ".join(name.split("\n")): cells for name, cells in self.rows.items()}
+        self.columns = [_one_line(name) for name in self.columns]
+        self.rows = {_one_line(name): cells for name, cells in self.rows.items()}
 
     def show(self) -> None:
         table = rich.table.Table(title=Text(self.title))
@@ -32,15 +43,19 @@ class Table:
         for name, cells in self.rows.items():
             table.add_row(*map(Text, (name, *cells)))
         console = Console()
-        (console if console.is_terminal else Console(width=240)).print(table)
+        console = console if console.is_terminal else Console(width=240)
+        console.print(table)
+        if self.caption:
+            console.print(Text(self.caption), soft_wrap=True)
 
     def write(self, stem: Path) -> None:
-        def escaped(name: str) -> str:
-            return re.sub(r"[\\|*`\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", name).replace("<", "&lt;")
-
-        lines = [["", *map(escaped, self.columns)], [":--", *["--:"] * len(self.columns)]]
-        lines += [[escaped(name), *cells] for name, cells in self.rows.items()]
-        Path(f"{stem}.md").write_text("".join(f"| {' | '.join(line)} |\n" for line in lines), encoding="utf-8")
+        lines = [["", *map(_escaped, self.columns)], [":--", *["--:"] * len(self.columns)]]
+        lines += [[_escaped(name), *cells] for name, cells in self.rows.items()]
+        markdown = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+        if self.caption:
+            markdown += f"\n{_escaped(_one_line(self.caption))}\n"
+        with storage.replacing(Path(f"{stem}.md")) as file:
+            file.write(markdown.encode())
         rows = [[spreadsheet.as_text(name), *cells] for name, cells in self.rows.items()]
         spreadsheet.write_rows(Path(f"{stem}.csv"), [["", *map(spreadsheet.as_text, self.columns)], *rows])
 
@@ -54,7 +69,31 @@ def per_env(comparison: Comparison, title: str, value: Callable[[Series], float]
         return f"{np.mean(values):.2f} ± {np.std(values):.2f} (n={len(values)})" if values else ""
 
     labels = [experiment.label for experiment in comparison.experiments]
-    return Table(title, labels, {env_id: [text(label, env_id) for label in labels] for env_id in comparison.env_ids})
+    rows = {env_id: [text(label, env_id) for label in labels] for env_id in comparison.env_ids}
+    return Table(title, labels, rows, f"{title}: mean ± population standard deviation over n seeds.")
+
+
+def _averaged(metric: str, runs: list[Series], window: int | None) -> str:
+    """In words, what the scores of these runs are."""
+    sizes = [int(series.scored(window)[1].sum()) for series in runs]
+    if window is None and runs[0].evaluations:
+        return f"its final {metric}"
+    if max(sizes) == 1:
+        return f"its last point of {metric}"
+    count = str(max(sizes)) if min(sizes) == max(sizes) else f"{min(sizes)} to {max(sizes)}"
+    reach = ", all in its last quarter" if window is None else ""
+    return f"the mean of its last {count} points of {metric}{reach}"
+
+
+def _scores(comparison: Comparison, window: int | None) -> Table:
+    metrics = {experiment.label: experiment.metric for experiment in comparison.experiments}
+    by_metric: dict[str, list[Series]] = {}
+    for (label, _), cell in comparison.cells.items():
+        by_metric.setdefault(metrics[label], []).extend(cell.series)
+    table = per_env(comparison, "Scores", lambda series: series.score(window))
+    meaning = ", or ".join(_averaged(metric, runs, window) for metric, runs in by_metric.items())
+    table.caption += f" A run's score is {meaning}."
+    return table
 
 
 def average_runtime(comparison: Comparison, title: str, unit: float) -> Table:

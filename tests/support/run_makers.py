@@ -7,7 +7,19 @@ from cleanrl_utils.logger import Logger
 
 
 def own_run(
-    root, name, env_id, seed, values, *, steps=None, finished=True, tags=(), stamp=1, backend="gymnasium", **args
+    root,
+    name,
+    env_id,
+    seed,
+    values,
+    *,
+    steps=None,
+    finished=True,
+    tags=(),
+    stamp=1,
+    backend="gymnasium",
+    metric="charts/episodic_return",
+    **args,
 ):
     """A folder of this project's, written by its own logger. One point every ten steps unless `steps` says where."""
     folder = root / f"{env_id.replace('/', '-')}__{name.replace('/', '-')}__{seed}__{stamp}"
@@ -20,7 +32,7 @@ def own_run(
     }
     logger = Logger(folder, config, steps[-1], None)
     for step, value in zip(steps, values, strict=True):
-        logger.scalars(int(step), {"charts/episodic_return": value})
+        logger.scalars(int(step), {metric: value})
     logger.close()
     (folder / ".lock").touch()
     (folder / "ppo.py").write_text("raise SystemExit('a record, which no tool runs')")
@@ -30,7 +42,7 @@ def own_run(
     return folder
 
 
-def foreign_run(folder, tag, values, first_step=10, **settings):
+def foreign_run(folder, tag, values, first_step=10, stride=10, **settings):
     """A folder written by torch's SummaryWriter: with CleanRL's table if there are settings, else as SB3 leaves it."""
     from torch.utils.tensorboard import SummaryWriter
 
@@ -39,5 +51,5 @@ def foreign_run(folder, tag, values, first_step=10, **settings):
             rows = "\n".join(f"|{key}|{value}|" for key, value in settings.items())
             writer.add_text("hyperparameters", f"|param|value|\n|-|-|\n{rows}")
         for index, value in enumerate(values):
-            writer.add_scalar(tag, value, first_step + 10 * index)
+            writer.add_scalar(tag, value, first_step + stride * index)
     return folder

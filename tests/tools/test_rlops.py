@@ -10,30 +10,12 @@ import pytest
 from helpers import ROOT, python, resume, train
 from pytest import approx
 from run_makers import foreign_run, own_run
+from tool_helpers import compare, table
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
 from cleanrl_utils.rlops import events, options
-
-
-@pytest.fixture
-def runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return Path("runs")
-
-
-def compare(line):
-    """({(label, env id): each seed's score}, the notes as one text), without drawing anything."""
-    parsed, experiments = options.parse(shlex.split(line))
-    comparison = rlops.compare(parsed, experiments)
-    scores = {key: sorted(comparison.scores(*key, parsed.window).tolist()) for key in comparison.cells}
-    return scores, "\n".join(comparison.notes)
-
-
-def table(path):
-    with open(path, newline="", encoding="utf-8") as file:
-        return list(csv.reader(file))
 
 
 def test_the_grouped_form_writes_every_output(runs, capsys):
@@ -53,6 +35,9 @@ def test_the_grouped_form_writes_every_output(runs, capsys):
     for name in figures:
         assert all(Path(f"out/x{name}.{kind}").stat().st_size > 3000 for kind in ("png", "pdf", "svg"))
     page = Path("out/x.html").read_text()
+    for text in (page, Path("out/x.md").read_text()):
+        assert "population standard deviation" in text and "last 38 points of charts/episodic_return" in text
+    assert "sample standard deviation" in Path("out/x.svg").read_text()
     assert page.count('src="data:') == page.count("src=") == 7 and "href" not in page
 
 
@@ -150,7 +135,7 @@ def test_short_and_missing_seeds_and_other_backends_are_named(runs):
     for seed in (1, 2, 3):
         own_run(runs, "a", "E-v0", seed, [1] * 100, steps=range(1, 101 if seed < 3 else 201, 1 if seed < 3 else 2))
     own_run(runs, "b", "E-v0", 2, [1, np.nan, 3], backend="envpool")
-    scores, notes = compare("--filters a b")
+    scores, notes = compare("--filters a b --metric-last-n-average-window 3")
     assert scores["b", "E-v0"] == [2] and "1 missing or infinite" in notes
     assert "__a__1__1 is short" in notes and "b on E-v0: seeds missing beside other cells: 1, 3" in notes
     assert "a (gymnasium), b (envpool)" in notes

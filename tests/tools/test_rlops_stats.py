@@ -1,8 +1,7 @@
-"""rlops's statistics, against values worked out by hand, the rliable package and SciPy."""
+"""rlops's statistics, against values worked out by hand and the rliable package."""
 
 import numpy as np
-import pytest
-import scipy.stats
+from helpers import python
 from pytest import approx
 from rliable import library, metrics
 
@@ -60,8 +59,15 @@ def test_the_bootstrap_is_stratified():
     assert stats.bootstrap(stats.AGGREGATES["Mean"], [constant_within_tasks], 600).tolist() == [3, 3, 3]
 
 
-@pytest.mark.parametrize("task", range(3))
-def test_welch_and_stouffer_agree_with_scipy(task):
-    theirs = scipy.stats.ttest_ind(SECOND[:, task], FIRST[:, task], equal_var=False, alternative="less").pvalue
-    assert stats.p_worse(SECOND[:, task], FIRST[:, task]) == approx(theirs)
-    assert stats.combine([theirs, 0.2]) == approx(scipy.stats.combine_pvalues([theirs, 0.2], "stouffer").pvalue)
+def test_welch_and_stouffer_by_hand():
+    # Two seeds each: t = -1 / sqrt(2) on 2 degrees of freedom, where p = 1/2 + t / (2 sqrt(2 + t²)).
+    assert stats.p_worse(np.array([0.0, 2]), np.array([1.0, 3])) == approx(0.5 - 0.5 / np.sqrt(5))
+    # A constant baseline: t = -1 on one degree of freedom, which is Cauchy's distribution.
+    assert stats.p_worse(np.array([0.0, 2]), np.array([2.0, 2, 2])) == approx(0.25)
+    assert [stats.p_worse(np.full(2, x), np.ones(2)) for x in (0.0, 1.0, 2.0)] == [0, 0.5, 1]
+    assert stats.combine([0.158655] * 4) == approx(0.02275, abs=1e-5)  # four times z = -1 is z = -2
+
+
+def test_starting_rlops_does_not_import_scipy():
+    done = python("-c", "import sys, cleanrl_utils.rlops.__main__; print('scipy' in sys.modules)")
+    assert done.stdout == "False\n"

@@ -84,6 +84,20 @@ def test_full_histories_are_read_once_and_filtered_the_same_offline(api):
         scores("metric=other", "--offline")
 
 
+def test_a_resumed_run_is_read_without_the_attempt_that_was_killed(api):
+    steps = [10, 20, 30, 40, 50, 30, 40, 40, 35, 40, 50]  # killed twice; two episodes may end at one step
+    scores = [1, 2, -9, -9, -9, 3, -9, -9, 4, 5, 6]
+    rows = [
+        {"global_step": step, "_runtime": index, "charts/episodic_return": score}
+        for index, (step, score) in enumerate(zip(steps, scores, strict=True), 1)
+    ]
+    api.all[0].scan_history = lambda keys, page_size: rows
+    comparison = compare("seed=1")
+    (series,) = comparison.cells["ppo", "Pong-v5"].series
+    assert series.values.tolist() == series.seconds.tolist() == [1, 2, 3, 4, 5, 6]
+    assert series.runtime == 595 and "5 points that it abandoned" in comparison.notes[0]
+
+
 def test_an_older_spelling_is_asked_for_too(api):
     api.all = [RunDouble(1, "PongNoFrameskip-v4")]
     assert "those of PongNoFrameskip-v4 are used" in compare().notes[0]

@@ -1,0 +1,66 @@
+"""rlops's files when writing goes wrong, its limits, and labels as text."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from run_makers import own_run
+from tool_helpers import python_unheard, table
+
+from cleanrl_utils.errors import UserError
+from cleanrl_utils.rlops import __main__ as rlops
+from cleanrl_utils.rlops import options, tables
+
+
+def test_a_closed_output_leaves_no_file_unwritten(runs):
+    own_run(runs, "a", "E-v0", 1, [5])
+    assert python_unheard("-m", "cleanrl_utils.rlops", "--filters", "a", "--write-results", "kept", cwd=".") == 0
+    assert table("result_table.csv")[1] == ["E-v0", "5.00 ± 0.00 (n=1)"]
+    assert Path("rlops_static/compare.html").exists() and Path("kept/a__E-v0.csv").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [("out/a__E-v0.csv", "--write-results"), *((f"out/x.{x}", "--output-filename") for x in ("md", "png", "html"))],
+)
+def test_a_full_disk_leaves_the_earlier_file(runs, monkeypatch, name, flag):
+    def fill_up(descriptor):
+        if Path(name).name in os.readlink(f"/proc/self/fd/{descriptor}"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    own_run(runs, "a", "E-v0", 1, [5])
+    rlops.results_csv.write(rlops.compare(*options.parse(["--filters", "a"])), Path("out"), None)
+    Path(name).touch()
+    earlier = Path(name).read_bytes()
+    own_run(runs, "a", "E-v0", 2, [6])
+    monkeypatch.setattr(os, "fsync", fill_up)
+    with pytest.raises(UserError, match=rf"{flag}: cannot write {name} \(No space"):
+        rlops.main(["--filters", "a", "--output-filename", "out/x", "--write-results", "out"])
+    assert Path(name).read_bytes() == earlier and not list(Path("out").glob(".*"))
+
+
+def test_every_number_has_a_limit(capsys):
+    takes_a_count = [action for action in options._parser()._actions if action.metavar == "N"]
+    assert len(takes_a_count) == 9
+    for action in takes_a_count:
+        for absurd in ("1e16", "1e999999", "nan", "0"):
+            with pytest.raises(SystemExit):
+                options.parse(["--filters", "a", action.option_strings[0], absurd])
+            assert f"{absurd} is not a whole number from 1 to " in capsys.readouterr().err
+    sizes = ["--rc.nsubsamples", "1000", "--rc.sample-efficiency-num-bootstrap-reps"]
+    assert options.parse(["--filters", "a", *sizes, "50000"])[0].efficiency_reps == 50_000
+    with pytest.raises(UserError, match="at most 50,000,000"):
+        options.parse(["--filters", "a", *sizes, "500000"])
+    with pytest.raises(UserError, match="threshold must be from 0"):
+        options.parse(["--filters", "a", "--rc.normalized-score-threshold", "inf"])
+
+
+def test_markdown_shows_a_label_as_it_was_typed(tmp_path):
+    label = r"$x_1$ ~~old~~ &amp; &copy; <b> *a* _b_ `c` [d](e) a|b \$"
+    tables.Table("", [label], {label: ["1"]}, label).write(tmp_path / "x")
+    text = (tmp_path / "x.md").read_text()
+    inlines = [token for token in MarkdownIt("js-default").parse(text) if token.type == "inline"]
+    assert [[child.content for child in token.children] for token in inlines].count([label]) == 3
+    assert text.count("$") == text.count(r"\$")  # GitHub's maths, which this parser lacks
