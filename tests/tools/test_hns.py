@@ -1,5 +1,6 @@
 """Human-normalised scores. The table and its medians are from vwxyzjn/ppo-atari-metrics, commit 954759a."""
 
+import itertools
 import re
 
 import pytest
@@ -17,6 +18,13 @@ MEDIANS = {
     "baselines_ppo2": "0.7959851540635047",
 }
 EUROPEAN = TEXT.replace(",", ";").replace(".", ",")
+GAMES_LAST = re.sub(r"(?m)^([^,\n]*),(.*)$", r"\2,\1", TEXT)
+
+
+def with_remarks(text, name):
+    header, *rows = text.splitlines()
+    remarks = itertools.cycle(["", "3 seeds", '"slow, rerun"', "-", "diverged", "2" if name else "two"])
+    return "\n".join([f"{header},{name}", *(f"{row},{next(remarks)}" for row in rows)])
 
 
 def test_the_published_medians_exactly(tmp_path):
@@ -42,6 +50,11 @@ def test_one_score_by_hand():
         TEXT.replace("-v5", "NoFrameskip-v4").encode(),
         re.sub(r"(± [\d.]+)", r"\1 (n=3)", TEXT).encode(),
         re.sub(r" ± [\d.]+", "", TEXT).encode(),
+        GAMES_LAST.encode(),
+        ("Results,,,,\n" + GAMES_LAST + "1,2,3,4,Median\n").encode(),
+        with_remarks(TEXT, "Remarks").encode(),
+        with_remarks(TEXT, "").encode(),
+        with_remarks(GAMES_LAST, "Remarks").encode(),
     ],
     ids=lambda data: "",
 )
@@ -55,7 +68,9 @@ def test_what_a_spreadsheet_does_changes_nothing(tmp_path, data):
     [
         (TEXT.replace("Pong-v5", "Pnog-v5"), "'Pnog-v5' is not one of the 57"),
         (TEXT.replace("Alien-v5", "Alein"), "'Alein' is not one of the 57"),
-        ("ppo,game\n20.5,Pong-v5\n", "games in the last column"),
+        ("ppo,game\n20,5,Pong-v5\n", "more cells than the header"),
+        ("game,ppo,remarks\nPong-v5,20,5,slow\n", "more cells than the header"),
+        ("game,remarks\nPong-v5,slow\n", "holds no scores"),
         (TEXT + "ALE/Pong-v5,1,2,3,4\n", "Pong is also on line"),
         (TEXT.replace("1736.39", "high"), "line 2, column 'ppo_atari_envpool_xla_jax': 'high' is not a number"),
         (TEXT.replace(".", ","), "more cells than the header"),
