@@ -3,7 +3,7 @@
     python -m cleanrl_utils.benchmark --env-ids Hopper-v5 Ant-v5 --command "python my_idea.py" --workers 2
 
 Each run is `<command> --env-id <id> --seed <seed>`. The same command again skips the runs that finished and resumes
-those that were interrupted.
+those that were interrupted. A new tag in WANDB_TAGS, a new git tag or a new pull request starts them afresh.
 """
 
 import json
@@ -17,8 +17,11 @@ import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
 
-from cleanrl_utils import cli, jobs, slurm
+from cleanrl_utils import cli, console, jobs, slurm
 from cleanrl_utils.errors import UserError, require, short_errors
+
+_MOST_SEEDS = 10_000
+_COMMIT_TAG = re.compile(r".+-\d+-g[0-9a-f]+")  # what `git describe` gives between tags
 
 
 @dataclass
@@ -33,7 +36,7 @@ class Args:
     slurm_template_path: Path | None = None  # fill in this template and submit it, instead of running here
     slurm_gpus_per_task: int | None = None  # GPUs for each task
     slurm_total_cpus: int | None = None  # CPUs for each run
-    slurm_ntasks: int | None = None  # tasks in each run
+    slurm_ntasks: int | None = None  # tasks in each run; the stock templates pool their CPUs and GPUs
     slurm_nodes: int | None = None  # nodes for each run
 
 
@@ -72,17 +75,21 @@ def plan(args: Args) -> list[jobs.Job]:
     own = {word.partition("=")[0].replace("_", "-") for word in command} & {"--env-id", "--seed"}
     require(not own, f"leave {' and '.join(sorted(own))} out of --command: the launcher adds them")
     require(len(set(args.env_ids)) == len(args.env_ids), "--env-ids lists an id twice")
-    require(args.num_seeds > 0, "--num-seeds must be above 0")
+    require(0 < args.num_seeds <= _MOST_SEEDS, f"--num-seeds must be from 1 to {_MOST_SEEDS:,}")
     require(args.workers >= 0, "--workers must be 0 or more")
     seeds = range(args.start_seed, args.start_seed + args.num_seeds)
     return [jobs.Job(command, env_id, seed) for seed in seeds for env_id in args.env_ids]
 
 
 def main(argv: list[str]) -> int:
+    console.survive_closed_output()
     args = cli.parse_flags(Args, argv, __doc__)[0]
     planned = plan(args)
-    tags = [*os.environ.get("WANDB_TAGS", "").split(","), *(version_tags() if args.auto_tag else [])]
-    env = {**os.environ, "WANDB_TAGS": ",".join(dict.fromkeys(filter(None, tags)))}
+    given = [tag.strip() for tag in os.environ.get("WANDB_TAGS", "").split(",") if tag.strip()]
+    automatic = version_tags() if args.auto_tag else []
+    chosen = {*given, *(tag for tag in automatic if not _COMMIT_TAG.fullmatch(tag))}  # a mere commit restarts nothing
+    planned = jobs._under_tags(planned, chosen, args.log_dir)
+    env = {**os.environ, "WANDB_TAGS": ",".join(dict.fromkeys(given + automatic))}
     print(f"Tags: {env['WANDB_TAGS'] or 'none'}", *(shlex.join(job.argv) for job in planned), sep="\n", flush=True)
     if not env["WANDB_TAGS"]:
         del env["WANDB_TAGS"]

@@ -11,15 +11,19 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tqdm import tqdm
 
-from cleanrl_utils import machine, run_folder
+from cleanrl_utils import machine, run_folder, storage
 from cleanrl_utils.errors import UserError
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+def _digest(words: list[str]) -> str:
+    return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Job:
     command: tuple[str, ...]
     env_id: str
     seed: int
+    key_suffix: str = ""  # tells apart runs of the same words under different tags
 
     def __str__(self) -> str:
         return f"{self.env_id} seed {self.seed}"
@@ -38,19 +43,57 @@ class Job:
     @property
     def key(self) -> str:
         """CLEANRL_RUN_KEY: the same for the same words, so that a script finds the run that it began earlier."""
-        return hashlib.sha256(json.dumps(self.argv).encode()).hexdigest()[:16]
+        return _digest(self.argv) + self.key_suffix
 
     def log(self, log_dir: Path) -> Path:
         name = re.sub(r"[^\w.-]", "-", self.env_id)[:100]
         return log_dir / f"{name}__{self.seed}__{self.key}.log"
 
 
-def _mark_finished(job: Job, log_dir: Path) -> None:
-    """Leave a mark beside the log. It names the job's run folder, if the program keeps one."""
+def _runs_dir(job: Job) -> Path:
     words = [part for word in job.command for part in (word.split("=", 1) if word.startswith("--") else [word])]
     named = [words[i + 1] for i, word in enumerate(words[:-1]) if word in ("--runs-dir", "--runs_dir")]
-    folder = run_folder.find(Path(named[-1] if named else "runs"), job.key)
-    job.log(log_dir).with_suffix(".done").write_text(str(folder.resolve() if folder else ""))
+    return Path(named[-1] if named else "runs")
+
+
+def _earlier_runs(runs_dir: Path, log_dir: Path) -> dict[str, list[str] | None]:
+    """The key and tags of each run that is finished or can be resumed. None where the tags were not recorded."""
+    earlier: dict[str, list[str] | None] = {}
+    for mark in sorted(log_dir.glob("*.done")):
+        if not mark.read_text():  # of a program that keeps no run folder
+            record = mark.with_suffix(".tags")
+            earlier[mark.stem.rpartition("__")[2]] = record.read_text().split(",") if record.exists() else None
+    for marker in ("checkpoint.npz", "result.json"):
+        for path in sorted(runs_dir.glob(f"*/{marker}")):
+            with suppress(UserError):
+                config = run_folder.read_config(path.parent, "run")
+                earlier[str(config["run_key"])] = config.get("tags")
+    return earlier
+
+
+def _under_tags(planned: list[Job], tags: set[str], log_dir: Path) -> list[Job]:
+    """Give each job the key of an earlier run of its words that has all of `tags`, or else a key for those tags."""
+    usable: dict[str, list[str]] = {}  # the suffixes, by the digest of the words
+    for key, own_tags in _earlier_runs(_runs_dir(planned[0]), log_dir).items():
+        if own_tags is None or tags <= set(own_tags):
+            digest, dash, rest = key.partition("-")
+            usable.setdefault(digest, []).append(dash + rest)
+    fresh = f"-{_digest(sorted(tags))[:8]}" if tags else ""
+    keyed = []
+    for job in planned:
+        suffixes = usable.get(job.key, [fresh])
+        keyed.append(replace(job, key_suffix=fresh if fresh in suffixes else suffixes[-1]))
+    return keyed
+
+
+def _mark_finished(job: Job, log_dir: Path, tags: str) -> None:
+    """Leave a mark beside the log. It names the job's run folder, if the program keeps one."""
+    folder = run_folder.find(_runs_dir(job), job.key)
+    if not folder:
+        with storage.replacing(job.log(log_dir).with_suffix(".tags")) as file:
+            file.write(os.fsencode(tags))
+    with storage.replacing(job.log(log_dir).with_suffix(".done")) as file:
+        file.write(os.fsencode(folder.resolve() if folder else ""))
 
 
 def _is_finished(job: Job, log_dir: Path) -> bool:
@@ -101,7 +144,7 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
     waiting = deque(job for job in planned if not _is_finished(job, log_dir))
     finished = len(planned) - len(waiting)
     if finished:
-        print(f"Skipping {finished} finished runs. To run an edited script afresh, give it a new --exp-name.")
+        print(f"Skipping {finished} finished runs. To run an edited script afresh, use a new --exp-name or WANDB_TAGS.")
     free = share_cores(min(workers, len(waiting)))
     if len(free) < min(workers, len(waiting)):
         print(f"Using {len(free)} workers, one per core.")
@@ -112,7 +155,8 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
     def stop(number: int, frame: object = None) -> None:
         stops.append(number)
         if len(stops) == 1:
-            os.write(2, b"\nStopping: the runs are saving. Press Ctrl-C again to kill them.\n")
+            with suppress(OSError):  # nobody may be reading
+                os.write(2, b"\nStopping: the runs are saving. Press Ctrl-C again to kill them.\n")
         sent = signal.SIGKILL if number == signal.SIGINT and len(stops) > 1 else signal.SIGTERM
         for process, _ in running.values():
             with suppress(ProcessLookupError):
@@ -139,7 +183,7 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
                 if stops:  # a program may exit with 0 when told to stop, so this proves nothing
                     continue
                 if status == 0:
-                    _mark_finished(job, log_dir)
+                    _mark_finished(job, log_dir, env.get("WANDB_TAGS", ""))
                     finished += 1
                 else:
                     log = job.log(log_dir)

@@ -8,16 +8,19 @@ import sys
 import uuid
 from pathlib import Path
 
+from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.jobs import Job
 
 PLACEHOLDER = re.compile(r"\{\{\s*(\w+)\s*\}\}")
 NEEDS = {
     "gpus_per_task": "--slurm-gpus-per-task",
-    "ntasks": "--slurm-ntasks",
-    "cpus_per_task": "--slurm-total-cpus and --slurm-ntasks",
-    "cpus_per_gpu": "--slurm-total-cpus, --slurm-ntasks and a --slurm-gpus-per-task above 0",
+    "total_gpus": "--slurm-gpus-per-task",
+    "total_cpus": "--slurm-total-cpus",
+    "cpus_per_task": "--slurm-total-cpus",
+    "cpus_per_gpu": "--slurm-total-cpus and a --slurm-gpus-per-task above 0",
 }
+_MOST = 1_000_000  # of CPUs, GPUs, tasks or nodes
 
 
 def fill(
@@ -30,11 +33,13 @@ def fill(
     nodes: int | None,
 ) -> str:
     """Array task i has env i // len_seeds and seed i % len_seeds. Every word is quoted for bash."""
-    require(gpus is None or gpus >= 0, "--slurm-gpus-per-task must be 0 or more")
+    require(gpus is None or 0 <= gpus <= _MOST, f"--slurm-gpus-per-task must be from 0 to {_MOST:,}")
     for flag, number in (("--slurm-total-cpus", cpus), ("--slurm-ntasks", tasks), ("--slurm-nodes", nodes)):
-        require(number is None or number > 0, f"{flag} must be above 0")
-    env_ids, seeds = list(dict.fromkeys(job.env_id for job in jobs)), sorted({job.seed for job in jobs})
-    keys = [Job(jobs[0].command, env_id, seed).key for env_id in env_ids for seed in seeds]
+        require(number is None or 0 < number <= _MOST, f"{flag} must be from 1 to {_MOST:,}")
+    tasks = tasks or 1
+    env_ids = list(dict.fromkeys(job.env_id for job in jobs))
+    seeds = sorted({job.seed for job in jobs})
+    keys = [job.key for job in sorted(jobs, key=lambda job: (env_ids.index(job.env_id), job.seed))]
     values = {
         "array": f"0-{len(jobs) - 1}" + (f"%{workers}" if workers else ""),
         "env_ids": f"({shlex.join(env_ids)})",
@@ -44,8 +49,10 @@ def fill(
         "command": shlex.join(jobs[0].command),
         "gpus_per_task": gpus,
         "ntasks": tasks,
-        "cpus_per_task": math.ceil(cpus / tasks) if cpus and tasks else None,
-        "cpus_per_gpu": math.ceil(cpus / (gpus * tasks)) if cpus and gpus and tasks else None,
+        "total_gpus": None if gpus is None else gpus * tasks,
+        "total_cpus": cpus,
+        "cpus_per_task": math.ceil(cpus / tasks) if cpus else None,
+        "cpus_per_gpu": math.ceil(cpus / (gpus * tasks)) if cpus and gpus else None,
         "nodes": f"#SBATCH --nodes={nodes}" if nodes else "",
     }
     used = PLACEHOLDER.findall(template)
@@ -55,17 +62,29 @@ def fill(
     require("command" in used, "--slurm-template-path: the template has no {{command}}")
     if "run_keys" not in used:
         print("The template has no {{run_keys}}: interrupted runs will start again, not resume.", file=sys.stderr)
+    if "ntasks" in used and tasks > 1:
+        print(
+            f"With --slurm-ntasks {tasks}, a plain srun in this template starts {tasks} copies of each run. "
+            "Unless the program shares its work among Slurm's tasks, write `srun --ntasks=1`.",
+            file=sys.stderr,
+        )
     return PLACEHOLDER.sub(lambda match: str(values[match[1]]), template)
 
 
 def write_script(template: Path, jobs: list[Job], workers: int, *numbers: int | None) -> Path:
     script = Path("slurm", f"{uuid.uuid4()}.slurm")
     try:
-        text = fill(template.read_text(), jobs, workers, *numbers)
+        text = fill(template.read_text(encoding="utf-8-sig"), jobs, workers, *numbers)
+    except OSError as error:
+        raise UserError(f"--slurm-template-path: cannot read {template} ({error.strerror})") from None
+    except UnicodeError:
+        raise UserError(f"--slurm-template-path: {template} is not UTF-8; save it as that") from None
+    try:
         Path("slurm/logs").mkdir(parents=True, exist_ok=True)
-        script.write_text(text)
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"--slurm-template-path: {error}") from None
+    except OSError as error:
+        raise UserError(f"cannot make slurm/logs ({error.strerror}); launch from another folder") from None
+    with storage.replacing(script) as file:
+        file.write(text.encode(errors="surrogateescape"))
     return script
 
 

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import pytest
 from helpers import ROOT, TINY, only_run, read_json, same_weights, scalars, train, user_env
+from run_makers import own_run
+from tool_helpers import python_unheard
 
 from cleanrl import fasttd3_multitask as multitask
 from cleanrl import fasttd3_playground as fasttd3
@@ -109,11 +111,50 @@ def test_tags(launch, monkeypatch):
     assert benchmark.version_tags() == ["v1"]
 
 
+def test_a_new_tag_runs_again_and_a_new_commit_does_not(launch, monkeypatch):
+    def runs_again(mine, *automatic):
+        before = len(calls())
+        monkeypatch.setenv("WANDB_TAGS", mine)
+        monkeypatch.setattr(benchmark, "version_tags", lambda: list(automatic))
+        assert launch("--env-ids A --num-seeds 1 --workers 1") == 0
+        return len(calls()) > before
+
+    assert runs_again("", "no-tag-1-gabc")
+    assert not runs_again("", "no-tag-2-gdef")
+    assert runs_again("", "v1")
+    assert runs_again("", "v1-1-g123", "pr-7")
+    assert not runs_again("", "v1-2-g456")  # as when the search for the pull request fails
+    assert runs_again("mine", "v1")
+    assert not runs_again("mine", "v1-3-g789")
+    assert len({call["CLEANRL_RUN_KEY"] for call in calls()}) == 4
+
+
+@pytest.mark.parametrize(("tags", "found"), [("", True), ("v1", True), ("v2", False)])
+def test_a_released_run_is_found_by_its_key_unless_it_lacks_a_tag(tmp_path, monkeypatch, tags, found):
+    released_key = "0a1640833c0cb263"  # of `train --env-id A --seed 1`
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("WANDB_TAGS", tags)
+    path = own_run(Path("runs"), "a", "A", 1, [1], tags=["v1", "other"]) / "config.json"
+    path.write_text(json.dumps(read_json(path) | {"run_key": released_key}))
+    (own_run(Path("runs"), "a", "A", 2, [1]) / "config.json").write_text('{"format_version": 1}')
+    monkeypatch.setattr(jobs, "run_all", lambda planned, *_: planned[0].key)
+    key = benchmark.main(["--command", "train", "--env-ids", "A", "--workers", "1", "--no-auto-tag"])
+    assert (key == released_key) == found
+
+
+def test_a_closed_output_does_not_stop_the_launcher(launch):
+    command = shlex.join([sys.executable, "my program.py"])
+    flags = ["--command", command, "--env-ids", "A", "--num-seeds", "2", "--workers", "2"]
+    assert python_unheard("-m", "cleanrl_utils.benchmark", *flags, cwd=".") == 0
+    assert len(list(Path("logs").glob("*.done"))) == 2
+
+
 @pytest.mark.parametrize(
     ("flags", "extra", "message"),
     [
         ("--env-ids A A", "", "twice"),
         ("--env-ids A --num-seeds 0", "", "--num-seeds"),
+        ("--env-ids A --num-seeds 1e10", "", "--num-seeds must be from 1 to 10,000"),
         ("--env-ids A", "--seed 3", "leave --seed out"),
         ("--env-ids A", "'open", "check its quotes"),
         ("--env-ids A --slurm-ntasks 1", "", "--slurm-template-path"),

@@ -51,6 +51,26 @@ def test_the_gpu_template():
     numbers = ["--slurm-gpus-per-task", "2", "--slurm-total-cpus", "10", "--slurm-nodes", "1"]
     text = written(*GPU, *numbers, "--command", "x", "--env-ids", "A").read_text()
     assert "--cpus-per-gpu=3\n" in text and "#SBATCH --nodes=1\n" in text and "{{" not in text
+    assert "--ntasks=1\n" in text and "--gpus-per-task=4\n" in text  # one copy of the run, with every GPU
+
+
+def test_several_tasks_are_one_copy_with_all_the_cpus(capsys):
+    text = written(*CPU[:-1], "4", "--slurm-total-cpus", "8", "--command", "x", "--env-ids", "A").read_text()
+    assert "--ntasks=1\n" in text and "--cpus-per-task=8\n" in text
+    assert not capsys.readouterr().err
+
+
+def test_a_users_template_from_notepad(capsys):
+    Path("mine").write_bytes("#!/bin/bash\r\n#SBATCH --ntasks={{ntasks}}\r\nsrun {{command}}\r\n".encode("utf-8-sig"))
+    script = written("--slurm-template-path", "mine", "--slurm-ntasks", "3", "--command", "x", "--env-ids", "A")
+    assert script.read_bytes() == b"#!/bin/bash\n#SBATCH --ntasks=3\nsrun x\n"
+    assert "starts 3 copies" in capsys.readouterr().err
+
+
+def test_a_tag_reaches_the_arrays_keys(monkeypatch):
+    monkeypatch.setenv("WANDB_TAGS", "candidate")
+    text = written(*CPU, "--slurm-total-cpus", "1", "--command", "x", "--env-ids", "A").read_text()
+    assert f"run_keys=({jobs.Job(('x',), 'A', 1).key}-" in text
 
 
 def test_a_missing_number_or_sbatch_is_named(monkeypatch):
@@ -119,7 +139,7 @@ def cluster(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_requeued_job_resumes_on_a_real_cluster(cluster, tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support"))
     long_run = "--total-timesteps 24000"
     command = shlex.join([sys.executable, rpo.__file__, *TINY.split()[2:], *long_run.split()])
     flags = ["--env-ids", "toy_envs:Target-v0", "--num-seeds", "2", "--workers", "1", "--slurm-total-cpus", "1"]
