@@ -9,26 +9,25 @@ Departures from CleanRL's script: the critic steps between two actor steps are t
 several envs are allowed, each with noise of its own; evaluation is seeded and has no noise.
 """
 
-import json
-import logging
-import math
-import random
-import re
-import time
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
-from cleanrl_utils import cli, export, machine, pools, run_folder
-from cleanrl_utils.errors import UserError, install_hint, require, short_errors
+from cleanrl_utils import cli, compat, evaluation, export, flags, optim, torch_setup
+from cleanrl_utils.compiling import compiled
+from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_observations
+from cleanrl_utils.errors import require
+from cleanrl_utils.replay import Ring
+from cleanrl_utils.training import Run
 
 ALGORITHM = "ddpg"  # a run folder opens only in a script with the same value
 
@@ -37,16 +36,16 @@ ALGORITHM = "ddpg"  # a run folder opens only in a script with the same value
 class Args:
     env_id: str = "Hopper-v4"  # a Gymnasium id, dm_control/<domain>-<task>-v0, or my_module:MyEnv-v0
     preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
-    total_timesteps: int = 1_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: int = 1  # seed of the weights, the noise and the episodes
+    total_timesteps: flags.Steps = 1_000_000  # transitions over all envs, rounded down to whole iterations
+    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
-    eval_episodes: int = 10  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: int = 100_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: int = 100_000  # transitions between checkpoints; 0 saves only on stopping
+    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
+    eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
     save_model: bool = True  # write the policy and the checkpoint
     save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
     capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
@@ -55,23 +54,30 @@ class Args:
     wandb_project_name: str = "cleanRL"  # the W&B project
     wandb_entity: str | None = None  # the W&B team or user
     cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the update; turn off to use a debugger
+    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
     torch_deterministic: bool = True  # make cuDNN deterministic
 
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs, if it has the task
-    max_episode_steps: int | None = None  # time limit; by default the task's own, or 1000 if it registers none
-    num_envs: int = 1  # envs stepped side by side
-    unbounded_scale: float = 1.0  # half the range given to an action that lacks a bound
-    hidden_size: int = 256  # width of the two hidden layers of the actor and of the critic
-    learning_rate: float = 3e-4  # Adam's step size, for the actor and the critic
-    buffer_size: int = 1_000_000  # transitions kept for replay, over all envs
-    batch_size: int = 256  # samples per critic step
-    gamma: float = 0.99  # discount factor
-    tau: float = 0.005  # how far the target networks move after each actor step
-    exploration_noise: float = 0.1  # standard deviation of the action noise, in halves of each action's range
-    learning_starts: int = 25_000  # transitions with uniformly random actions before learning
-    num_updates: int = 1  # critic steps per step of the envs, however many envs there are
-    policy_frequency: int = 2  # critic steps per actor step, and steps of the envs per iteration
+    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = field(
+        default=None, kw_only=True
+    )  # further env processes; by default, if it is slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    num_envs: flags.EnvCount = 1  # envs stepped side by side
+    unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
+
+    hidden_size: flags.Width = 256  # width of the two hidden layers of the actor and of the critic
+    learning_rate: flags.Positive = 3e-4  # Adam's step size, for the actor and the critic
+    buffer_size: flags.Steps = 1_000_000  # transitions kept for replay, over all envs
+    batch_size: flags.BatchSize = 256  # samples per critic step
+    gamma: flags.Fraction = 0.99  # discount factor
+    tau: flags.Fraction = 0.005  # how far the target networks move after each actor step
+    exploration_noise: flags.NonNegative = (
+        0.1  # standard deviation of the action noise, in halves of each action's range
+    )
+    learning_starts: flags.Natural = 25_000  # transitions with uniformly random actions before learning
+    num_updates: flags.Count = 1  # critic steps per step of the envs, however many envs there are
+    policy_frequency: flags.Count = 2  # critic steps per actor step, and steps of the envs per iteration
 
     @property
     def per_iteration(self) -> int:
@@ -79,20 +85,236 @@ class Args:
 
     def check(self) -> None:
         """Refuse impossible values."""
-        counts = ("num_envs", "hidden_size", "batch_size", "num_updates", "policy_frequency", "max_episode_steps")
-        for name in (*counts, "learning_rate", "unbounded_scale"):
-            value = getattr(self, name)
-            require(value is None or 0 < value < math.inf, f"{cli.flag(name)} must be above 0")
-        for name in ("eval_episodes", "eval_interval", "checkpoint_interval", "learning_starts", "exploration_noise"):
-            require(0 <= getattr(self, name) < math.inf, f"{cli.flag(name)} must be 0 or more")
-        for name in ("gamma", "tau"):
-            require(0 <= getattr(self, name) <= 1, f"{cli.flag(name)} must be from 0 to 1")
-        require(0 <= self.seed < 2**32, "--seed must be from 0 to 2**32 - 1")
-        require(self.eval_episodes or not (self.evaluate or self.capture_video), "--eval-episodes must be above 0")
+        flags.check(self)
         require(self.buffer_size >= self.num_envs, "--buffer-size must be at least --num-envs")
         iteration = f"--num-envs x --policy-frequency = {self.per_iteration}"
         require(self.total_timesteps >= self.per_iteration, f"--total-timesteps must be at least {iteration}")
 
+
+def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
+    """One env. It can be any Gymnasium env with Box actions; EnvPool stands in only while it is the stock task."""
+    env = gym_task.make(env_id, render_mode, args)  # gym.make, with --env-kwargs and the time limit
+    env = gym_task.RecordScore(env)  # the score is taken here: wrappers added after this line shape only the learning
+    return env
+
+
+# Networks
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)
+    return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+
+
+class Actor(nn.Module):
+    """What acts and is exported: raw observation to an action within the bounds."""
+
+    def __init__(self, obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) -> None:
+        super().__init__()
+        self.obs_size = obs_size
+        self.network = mlp(obs_size, args.hidden_size, len(low))
+        self.centre = nn.Buffer(torch.tensor((high + low) / 2, dtype=torch.float32))
+        self.scale = nn.Buffer(torch.tensor((high - low) / 2, dtype=torch.float32))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.centre + self.scale * self.network(obs).tanh()
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray) -> np.ndarray:
+        return self(torch.from_numpy(obs).to(self.scale.device)).cpu().numpy()
+
+
+class Critic(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.network = mlp(obs_size + action_size, args.hidden_size, 1)
+
+    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
+        return self.network(torch.cat([obs, actions], dim=-1)).squeeze(-1)
+
+
+class Agent(nn.Module):
+    """All that an update changes."""
+
+    def __init__(self, obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) -> None:
+        super().__init__()
+        self.actor = Actor(obs_size, low, high, args)
+        self.critic = Critic(obs_size, len(low), args)
+        self.target_actor = deepcopy(self.actor).requires_grad_(False)
+        self.target_critic = deepcopy(self.critic).requires_grad_(False)
+        self.actor_adam = optim.Adam(self.actor.parameters())
+        self.critic_adam = optim.Adam(self.critic.parameters())
+
+
+# The maths
+
+
+class Batch(TypedDict):
+    obs: Tensor  # [..., obs_size]
+    actions: Tensor  # [..., action_size]
+    rewards: Tensor
+    terminated: Tensor  # 1 or 0; a time limit is 0
+    next_obs: Tensor  # where an episode ended, its true last observation
+
+
+def td_targets(agent: Agent, batch: Batch, args: Args) -> Tensor:
+    """y = r + gamma Q'(s', mu'(s')). Only termination removes the second term; a time limit does not."""
+    next_values = agent.target_critic(batch["next_obs"], agent.target_actor(batch["next_obs"]))
+    return batch["rewards"] + args.gamma * (1 - batch["terminated"]) * next_values
+
+
+def critic_loss(critic: Critic, obs: Tensor, actions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean squared error, and the mean value."""
+    values = critic(obs, actions)
+    return (values - targets).square().mean(), values.mean()
+
+
+def actor_loss(actor: Actor, critic: Critic, obs: Tensor) -> Tensor:
+    return -critic(obs, actor(obs)).mean()
+
+
+@torch.no_grad()
+def move_towards(target: nn.Module, online: nn.Module, tau: float) -> None:
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+@compiled()
+def gradient_steps(agent: Agent, batches: Batch, args: Args) -> dict[str, Tensor]:
+    """A critic step on each of `batches` [batch, sample, ...], and an actor step on the last. Returns what to log."""
+    all_targets = td_targets(agent, batches, args)  # the target networks move only below
+    for obs, actions, targets in zip(batches["obs"], batches["actions"], all_targets, strict=True):
+        error, value = critic_loss(agent.critic, obs, actions, targets)
+        agent.critic_adam.descend(error, learning_rate=args.learning_rate)
+    loss = actor_loss(agent.actor, agent.critic, obs)
+    agent.actor_adam.descend(loss, learning_rate=args.learning_rate)
+    move_towards(agent.target_actor, agent.actor, args.tau)
+    move_towards(agent.target_critic, agent.critic, args.tau)
+    metrics = {"qf1_loss": error, "qf1_values": value, "actor_loss": loss}
+    return {f"losses/{name}": metric.detach() for name, metric in metrics.items()}
+
+
+# Training
+
+Act = Callable[[np.ndarray], np.ndarray]  # float32 observations to actions, without noise
+LARGEST_SAVED_REPLAY = 2e9  # bytes; a larger buffer is saved only with --save-replay
+
+
+class ReplayBuffer(Ring):
+    """The newest transitions, in the host's memory."""
+
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        size = min(args.buffer_size, args.total_timesteps) // args.num_envs * args.num_envs
+        vectors = {"obs": (obs_size,), "next_obs": (obs_size,), "actions": (action_size,)}
+        super().__init__(size, {**vectors, "rewards": (), "terminated": ()})
+        self.largest_saved = LARGEST_SAVED_REPLAY
+
+    def add(self, **rows: np.ndarray) -> None:
+        start = self.written % self.size
+        count = len(rows["obs"])
+        for name, column in self.columns.items():
+            column[start : start + count] = rows[name]
+        self.written += count
+
+    def sample(self, rng: np.random.Generator, *shape: int) -> dict[str, np.ndarray]:
+        rows = rng.integers(len(self), size=shape)
+        return {name: column.take(rows, axis=0) for name, column in self.columns.items()}
+
+
+def explore(
+    obs: np.ndarray, act: Act | None, low: np.ndarray, high: np.ndarray, rng: np.random.Generator, args: Args
+) -> np.ndarray:
+    """An action for each env, with noise of its own. Without `act`, they are uniformly random."""
+    shape = len(obs), len(low)
+    if act is None:
+        return rng.uniform(low, high, shape)
+    noise = args.exploration_noise * (high - low) / 2 * rng.standard_normal(shape)
+    return (act(obs.astype(np.float32)) + noise).clip(low, high)
+
+
+def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: ReplayBuffer, run: Run) -> np.ndarray:
+    """One step of every env, into the replay buffer. Returns the observations to act on next."""
+    new_obs, rewards, terminated, _, info = envs.step(actions)
+    run.record(info)
+    next_obs = last_observations(new_obs, info)
+    replay.add(obs=obs, actions=actions, rewards=rewards, terminated=terminated, next_obs=next_obs)
+    return new_obs
+
+
+def train(args: Args) -> Path:
+    """Train, or continue `args.resume`, and return the run folder."""
+    args.check()
+    device = torch_setup.set_up(args, work=args.batch_size * args.hidden_size)
+    envs = gym_vector.training_envs(make_env, args)
+    obs_size, _, action_size = Sizes.of(envs)
+    low, high = finite_bounds(envs.single_action_space, args.unbounded_scale)
+    replay = ReplayBuffer(obs_size, action_size, args)
+    agent = Agent(obs_size, low, high, args).to(device)
+    policy = agent.actor
+    rng = np.random.default_rng(args.seed)
+    state = {"modules": agent, "replay": replay, "rng": rng, "envs": envs}  # all that --resume brings back
+    total = args.total_timesteps // args.per_iteration * args.per_iteration
+    metrics = {}
+
+    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+        obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        for _ in run.refilling(replay):
+            actions = explore(obs, policy.act if run.step > args.learning_starts else None, low, high, rng, args)
+            obs = step_envs(envs, obs, actions, replay, run)
+        for _ in run.iterations(args.checkpoint_interval):
+            learning = run.step >= args.learning_starts
+            for _ in range(args.policy_frequency):
+                actions = explore(obs, policy.act if learning else None, low, high, rng, args)
+                obs = step_envs(envs, obs, actions, replay, run)
+            for _ in range(args.num_updates if learning else 0):
+                sampled = replay.sample(rng, args.policy_frequency, args.batch_size)
+                batches: Any = {name: torch.from_numpy(column).to(device) for name, column in sampled.items()}
+                metrics = gradient_steps(agent, batches, args)
+            if run.due(100 * args.num_envs, or_last=True):
+                run.log(metrics)
+            if args.eval_episodes and run.due(args.eval_interval):
+                run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+        if args.eval_episodes:
+            run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+        if args.export_onnx:
+            export_onnx(policy, run.folder)
+        run.finish()
+    return run.folder
+
+
+# Evaluation
+
+
+def score(act: Act, args: Args, videos: list[Path]) -> evaluation.Scores:
+    """Play without noise, on seeds of its own. The first episodes go to `videos`."""
+    with closing(gym_vector.evaluation_envs(make_env, args, filmed=bool(videos))) as envs:
+        low, high = finite_bounds(envs.single_action_space, args.unbounded_scale)  # float32 may round past them
+        return evaluation.play(envs, lambda obs: act(obs.astype(np.float32)).clip(low, high), args, videos)
+
+
+def export_onnx(actor: Actor, folder: Path) -> None:
+    export.write_policy(actor, torch.zeros(actor.obs_size), torch.ones(actor.obs_size), folder)
+
+
+def load_policy(folder: str, args: Args) -> Actor:
+    with closing(make_env(args.env_id, None, args)) as env:
+        low, high = finite_bounds(env.action_space, args.unbounded_scale)
+        actor = Actor(gym.spaces.flatdim(env.observation_space), low, high, args)
+    evaluation.load(actor, folder, __file__)
+    return actor
+
+
+def evaluate(args: Args) -> dict[str, float]:
+    """Play the policy saved in `args.evaluate`."""
+    args.check()
+    torch_setup.set_up(args, work=1)
+    actor = load_policy(str(args.evaluate), args)
+    if args.export_onnx:
+        export_onnx(actor, Path(str(args.evaluate)))
+    return score(actor.act, args, evaluation.videos(args, each_episode=True)).summary()
+
+
+# Presets
 
 FAST = {
     "total_timesteps": 400_000,
@@ -116,518 +338,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
 
-# Environments
-
-Step = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # next observation, reward, terminated, truncated
-
-
-def make_env(env_id: str, render_mode: str | None = None) -> Any:
-    """One Gymnasium env, with no time limit: `Envs` keeps that."""
-    options: dict[str, Any] = {"render_mode": render_mode} if render_mode else {}
-    retired = re.fullmatch(r"\w+-v[23]|Pusher-v4", env_id) and f"{env_id[:-1]}5" in gym.registry
-    require(not retired, f"--env-id {env_id} is retired from Gymnasium; use {env_id[:-1]}5")
-    try:
-        if env_id.startswith("dm_control/"):
-            import shimmy  # noqa: F401  (registers the ids)
-
-            logging.getLogger("absl").setLevel(logging.ERROR)
-        if suite := pools.DM_CONTROL_ID.fullmatch(env_id):  # "random" fixes the springs that lqr draws when built
-            options.update(task_kwargs={"time_limit": math.inf, "random": 0}, render_kwargs={"camera_id": 0})
-        env: Any = gym.make(env_id, max_episode_steps=-1, disable_env_checker=True, **options)
-    except (gym.error.Error, ImportError) as error:
-        remedy = install_hint("box2d") if "Box2D" in str(error) else "check the id, and that its module can be imported"
-        raise UserError(f"--env-id {env_id}: {str(error).split(', you can')[0]} ({remedy})") from None
-    if suite and not render_mode:  # quadruped-escape would open a GL context on every reset
-        env.unwrapped.physics._make_rendering_contexts = lambda: None
-    return env
-
-
-class GymnasiumSim:
-    """Gymnasium envs stepped in turn. An episode is its seed and its actions, so replaying those restores it."""
-
-    def __init__(self, envs: list[Any], keys: list[str] | None) -> None:
-        self.envs, self.keys, self.space = envs, keys, envs[0].observation_space
-        self.actions: list[list[np.ndarray]] = [[] for _ in envs]
-
-    def flatten(self, obs: Any) -> Any:
-        if self.keys:  # the same as Gymnasium's flattening, and quicker
-            return np.concatenate([obs[key] for key in self.keys], axis=None)
-        return gym.spaces.flatten(self.space, obs)
-
-    def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
-        for i in ids:
-            self.actions[i] = []
-        return np.array([self.flatten(self.envs[i].reset(seed=x)[0]) for i, x in zip(ids, seeds, strict=True)], float)
-
-    def step_one(self, i: int, action: np.ndarray) -> tuple[Any, float, bool, bool]:
-        self.actions[i].append(action.copy())
-        try:
-            obs, reward, terminated, truncated, _ = self.envs[i].step(action)
-        except RuntimeError as error:
-            if type(error).__name__ != "PhysicsError":  # dm_control's way to report a NaN state
-                raise
-            return np.full(gym.spaces.flatdim(self.space), np.nan), np.nan, False, False
-        return self.flatten(obs), reward, terminated, truncated
-
-    def step(self, actions: np.ndarray) -> Step:
-        steps = [self.step_one(i, actions[i]) for i in range(len(actions))]
-        obs, rewards, terminated, truncated = zip(*steps, strict=True)
-        return np.array(obs, float), np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
-
-
-class EnvPoolSim:
-    """EnvPool's threads, giving Gymnasium's observation vector. Resets are explicit, so no step is a reset."""
-
-    def __init__(self, env_id: str, keys: list[str] | None, time_limit: int) -> None:
-        self.env_id, self.keys, self.time_limit = env_id, keys, time_limit
-        self.pool: Any = None
-
-    def flatten(self, obs: Any) -> np.ndarray:
-        parts = [obs[key] for key in self.keys] if self.keys else [obs]  # EnvPool has more keys, in another order
-        return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1, dtype=float)
-
-    def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
-        if self.pool is None:  # a pool takes seeds only when it is made, and the first reset is of every env
-            self.pool = pools.make(self.env_id, seeds, max_episode_steps=self.time_limit)
-        obs, info = self.pool.reset(ids.astype(np.int32))
-        return self.flatten(obs)[np.argsort(info["env_id"])]
-
-    def step(self, actions: np.ndarray) -> Step:
-        obs, rewards, terminated, truncated, _ = self.pool.step(actions)
-        return self.flatten(obs), rewards.astype(float), terminated, truncated
-
-    def close(self) -> None:
-        self.pool = None
-
-
-def finite_bounds(space: gym.spaces.Box, scale: float) -> tuple[np.ndarray, np.ndarray]:
-    """Each action's lowest and highest value. A missing bound is placed so that the range is 2 x `scale`."""
-    low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
-    has_low, has_high = low > -1e9, high < 1e9  # MuJoCo writes "unbounded" as 1e10
-    low = np.where(has_low, low, np.where(has_high, high - 2 * scale, -scale))
-    return low, np.where(has_high, high, low + 2 * scale)
-
-
-class Envs:
-    """Episodes on either simulator: their seeds, time limits and scores. The caller resets the envs that end."""
-
-    def __init__(self, args: Args, training: bool, render_mode: str | None = None) -> None:
-        count = args.num_envs if training else 1
-        backend = args.env_backend if training or args.evaluate else "gymnasium"  # every run is judged on Gymnasium
-        env = make_env(args.env_id, render_mode)
-        wanted = backend == "envpool" or (backend == "auto" and count > 1 and pools.is_faithful(args.env_id))
-        pooled = wanted and pools.task_name(args.env_id)
-        require(pooled or backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
-        require(not (pooled and render_mode), "--render and --capture-video need --env-backend gymnasium")
-        self.render, self.space, self.backend = env.render, env.action_space, "envpool" if pooled else "gymnasium"
-        require(isinstance(self.space, gym.spaces.Box), f"--env-id {args.env_id} has actions {self.space}; use a Box")
-        require(env.observation_space.is_np_flattenable, f"--env-id {args.env_id} must observe a Box or a Dict of them")
-        self.obs_size = gym.spaces.flatdim(env.observation_space)
-        self.time_limit = args.max_episode_steps or gym.spec(env.unwrapped.spec.id).max_episode_steps or 1000
-        self.fps = 1 / env.unwrapped.dt if hasattr(env.unwrapped, "dt") else env.metadata.get("render_fps", 30)
-        self.low, self.high = finite_bounds(self.space, args.unbounded_scale)
-        parts = env.observation_space.spaces if isinstance(env.observation_space, gym.spaces.Dict) else {}
-        keys = list(parts) if all(isinstance(part, gym.spaces.Box) for part in parts.values()) else None
-        self.sim: GymnasiumSim | EnvPoolSim
-        if pooled:  # its limit lies beyond ours, because it hides a termination that falls on its last step
-            self.sim = EnvPoolSim(args.env_id, keys, self.time_limit + 1)
-            env.close()
-        else:
-            self.sim = GymnasiumSim([env, *(make_env(args.env_id) for _ in range(count - 1))], keys)
-        self.entropy, self.ids = (args.seed, int(training)), np.arange(count)
-        self.obs, self.returns = np.zeros((count, self.obs_size)), np.zeros(count)
-        self.episodes, self.lengths = np.zeros((2, count), np.int64)
-        self.steps, self.nonfinite_resets, self.shape = 0, 0, (count, *self.space.shape)
-        self.finished: list[tuple[int, float, int]] = []  # (transition, return, length), until the caller takes them
-
-    def seeds(self, ids: np.ndarray) -> list[int]:
-        """A seed of its own for each run, purpose, env and episode."""
-        sequences = (np.random.SeedSequence([*self.entropy, int(i), int(self.episodes[i])]) for i in ids)
-        return [int(sequence.generate_state(1)[0]) >> 1 for sequence in sequences]
-
-    def reset(self, ids: np.ndarray) -> None:
-        self.episodes[ids] += 1
-        self.returns[ids], self.lengths[ids] = 0, 0
-        self.obs[ids] = self.sim.reset(ids, self.seeds(ids))
-        require(np.isfinite(self.obs).all(), "--env-id: the env's reset() gave a NaN or infinite observation")
-
-    def step(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Rewards, and which envs terminated and which ended in any way. `obs` is then their true last observation."""
-        actions = actions.clip(self.low, self.high)  # float32 may have rounded past a bound
-        obs, rewards, terminated, truncated = self.sim.step(actions.astype(self.space.dtype).reshape(self.shape))
-        if not math.isfinite(np.vdot(obs, obs) + np.vdot(rewards, rewards)):  # cut the episode at its last good state
-            broken = ~np.isfinite(np.square(obs).sum(1) + np.square(rewards))
-            obs[broken], rewards[broken] = self.obs[broken], 0
-            terminated, truncated = terminated & ~broken, truncated | broken
-            self.nonfinite_resets += int(broken.sum())
-        self.obs[:] = obs
-        self.returns += rewards
-        self.lengths += 1
-        ended = terminated | truncated | (self.lengths >= self.time_limit)
-        for i in ended.nonzero()[0].tolist():
-            self.finished.append((self.steps + i + 1, float(self.returns[i]), int(self.lengths[i])))
-        self.steps += len(obs)
-        return rewards, terminated, ended
-
-    def state_dict(self) -> dict[str, Any]:
-        names = ("obs", "returns", "episodes", "lengths", "steps", "nonfinite_resets")
-        actions = [np.array(episode) for episode in self.sim.actions] if isinstance(self.sim, GymnasiumSim) else None
-        return {"counters": {name: getattr(self, name) for name in names}, "actions": actions}
-
-    def restore(self, state: dict[str, Any]) -> bool:
-        """Bring back the unfinished episodes if the simulator allows it, and say whether it did."""
-        vars(self).update(state["counters"])
-        if not isinstance(self.sim, GymnasiumSim) or state["actions"] is None:
-            return False
-        obs = self.sim.reset(self.ids, self.seeds(self.ids))
-        for i, episode in enumerate(state["actions"]):
-            for action in episode:
-                obs[i] = self.sim.step_one(i, action)[0]
-        return np.array_equal(obs, self.obs)
-
-
-# Experience
-
-Act = Callable[[np.ndarray], np.ndarray]  # float32 observations to actions, without noise
-LARGEST_SAVED_REPLAY = 2e9  # bytes
-
-
-class Replay:
-    """A ring of transitions, in the host's memory."""
-
-    def __init__(self, envs: Envs, args: Args) -> None:
-        widths = {"obs": [envs.obs_size], "next_obs": [envs.obs_size], "actions": [len(envs.low)]}
-        self.size = min(args.buffer_size, args.total_timesteps) // args.num_envs * args.num_envs
-        self.bytes = 4 * self.size * (2 * envs.obs_size + len(envs.low) + 2)
-        machine.require_memory(self.bytes, "the replay buffer", "--buffer-size")
-        names = (*widths, "rewards", "terminated")
-        self.columns = {name: np.empty((self.size, *widths.get(name, [])), np.float32) for name in names}
-        self.written = 0
-
-    def __len__(self) -> int:
-        return min(self.written, self.size)
-
-    def add(self, **rows: np.ndarray) -> None:
-        start, count = self.written % self.size, len(rows["obs"])
-        for name, column in self.columns.items():
-            column[start : start + count] = rows[name]
-        self.written += count
-
-    def sample(self, rng: np.random.Generator, *shape: int) -> dict[str, np.ndarray]:
-        rows = rng.integers(len(self), size=shape)
-        return {name: column.take(rows, axis=0) for name, column in self.columns.items()}
-
-    def state_dict(self) -> dict[str, Any]:
-        """The filled rows, in pieces, so that restoring them does not hold the buffer twice."""
-        pieces = {name: np.array_split(column[: len(self)], 16) for name, column in self.columns.items()}
-        return {"written": self.written, "pieces": pieces}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.written = state["written"]
-        for name, pieces in state["pieces"].items():
-            end = len(self)
-            while pieces:
-                self.columns[name][end - len(pieces[-1]) : end] = pieces[-1]
-                end -= len(pieces.pop())
-
-
-def collect(envs: Envs, replay: Replay, act: Act | None, rng: np.random.Generator, args: Args) -> None:
-    """One step of every env, into the replay buffer. Without `act`, the actions are uniformly random."""
-    obs, shape = envs.obs.astype(np.float32), (args.num_envs, len(envs.low))
-    if act is None:
-        actions = rng.uniform(envs.low, envs.high, shape)
-    else:
-        noise = args.exploration_noise * (envs.high - envs.low) / 2 * rng.standard_normal(shape)
-        actions = (act(obs) + noise).clip(envs.low, envs.high)
-    rewards, terminated, ended = envs.step(actions)
-    replay.add(obs=obs, actions=actions, rewards=rewards, terminated=terminated, next_obs=envs.obs)
-    if len(ids := ended.nonzero()[0]):
-        envs.reset(ids)
-
-
-# Networks
-
-
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    layers = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)
-    return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
-
-
-class Actor(nn.Module):
-    """What acts and is exported: raw observation to an action within the bounds."""
-
-    def __init__(self, obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) -> None:
-        super().__init__()
-        self.obs_size, self.network = obs_size, mlp(obs_size, args.hidden_size, len(low))
-        self.centre = nn.Buffer(torch.tensor((high + low) / 2, dtype=torch.float32))
-        self.scale = nn.Buffer(torch.tensor((high - low) / 2, dtype=torch.float32))
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.centre + self.scale * self.network(obs).tanh()
-
-    @torch.no_grad()
-    def act(self, obs: np.ndarray) -> np.ndarray:
-        return self(torch.from_numpy(obs).to(self.scale.device)).cpu().numpy()
-
-
-class Critic(nn.Module):
-    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
-        super().__init__()
-        self.network = mlp(obs_size + action_size, args.hidden_size, 1)
-
-    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
-        return self.network(torch.cat([obs, actions], dim=-1)).squeeze(-1)
-
-
-class Adam(nn.Module):
-    """Adam (Kingma and Ba 2015). Unlike torch.optim's, it compiles into the loss's graph."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.first, self.second = (
-            nn.ParameterList(nn.Parameter(torch.zeros_like(p), requires_grad=False) for p in network.parameters())
-            for _ in range(2)
-        )
-        self.steps = nn.Buffer(torch.zeros((), dtype=torch.int64))
-
-    def minimise(self, loss: Tensor, network: nn.Module, learning_rate: float) -> None:
-        parameters = list(network.parameters())
-        grads = torch.autograd.grad(loss, parameters)
-        with torch.no_grad():
-            self.steps.add_(1)
-            step_size, second_correction = learning_rate / (1 - 0.9**self.steps), 1 / (1 - 0.999**self.steps)
-            for parameter, grad, first, second in zip(parameters, grads, self.first, self.second, strict=True):
-                first.lerp_(grad, 1 - 0.9)
-                second.lerp_(grad.square(), 1 - 0.999)
-                parameter.sub_(step_size * first / ((second * second_correction).sqrt() + 1e-8))
-
-
-class Agent(nn.Module):
-    """All that an update changes."""
-
-    def __init__(self, obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) -> None:
-        super().__init__()
-        self.actor, self.critic = Actor(obs_size, low, high, args), Critic(obs_size, len(low), args)
-        self.target_actor = deepcopy(self.actor).requires_grad_(False)
-        self.target_critic = deepcopy(self.critic).requires_grad_(False)
-        self.actor_adam, self.critic_adam = Adam(self.actor), Adam(self.critic)
-
-
-# The maths
-
-METRICS = ("losses/qf1_loss", "losses/qf1_values", "losses/actor_loss")
-DIVERGED = "the loss is no longer finite; the last good checkpoint is kept. Try a lower --learning-rate"
-
-
-def td_targets(agent: Agent, batch: dict[str, Tensor], args: Args) -> Tensor:
-    """y = r + gamma Q'(s', mu'(s')). Only termination removes the second term; a time limit does not."""
-    next_values = agent.target_critic(batch["next_obs"], agent.target_actor(batch["next_obs"]))
-    return batch["rewards"] + args.gamma * (1 - batch["terminated"]) * next_values
-
-
-def critic_loss(critic: Critic, obs: Tensor, actions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean squared error, and the mean value."""
-    values = critic(obs, actions)
-    return (values - targets).square().mean(), values.mean()
-
-
-def actor_loss(actor: Actor, critic: Critic, obs: Tensor) -> Tensor:
-    return -critic(obs, actor(obs)).mean()
-
-
-def update(agent: Agent, batches: dict[str, Tensor], args: Args) -> Tensor:
-    """A critic step on each of `batches` [batch, sample, ...], and an actor step on the last. Returns the METRICS."""
-    all_targets = td_targets(agent, batches, args)  # the target networks move only below
-    for obs, actions, targets in zip(batches["obs"], batches["actions"], all_targets, strict=True):
-        error, value = critic_loss(agent.critic, obs, actions, targets)
-        agent.critic_adam.minimise(error, agent.critic, args.learning_rate)
-    loss = actor_loss(agent.actor, agent.critic, obs)
-    agent.actor_adam.minimise(loss, agent.actor, args.learning_rate)
-    with torch.no_grad():
-        for target, online in ((agent.target_actor, agent.actor), (agent.target_critic, agent.critic)):
-            for old, new in zip(target.parameters(), online.parameters(), strict=True):
-                old.lerp_(new, args.tau)
-        return torch.stack([error, value, loss])
-
-
-def load_weights(module: nn.Module, arrays: dict[str, np.ndarray]) -> None:
-    module.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
-
-
-class Learner:
-    """The agent on its device, taking NumPy arrays."""
-
-    def __init__(self, envs: Envs, args: Args) -> None:
-        torch.manual_seed(args.seed)
-        self.args, self.device = args, torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
-        self.agent = Agent(envs.obs_size, envs.low, envs.high, args).to(self.device)
-        self.act, self.compiled = self.agent.actor.act, args.compile and machine.can_compile()
-        self.step = machine.compile_torch(update, self.device.type == "cuda") if self.compiled else update
-
-    def update(self, batches: dict[str, np.ndarray]) -> Tensor:
-        tensors = {name: torch.from_numpy(column).to(self.device) for name, column in batches.items()}
-        return self.step(self.agent, tensors, self.args)
-
-    def is_finite(self) -> bool:
-        return all(x.isfinite().all() for x in self.agent.parameters())
-
-    def policy_dict(self) -> dict[str, Any]:
-        return self.agent.actor.state_dict()
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.agent.state_dict()
-
-    def restore(self, arrays: dict[str, np.ndarray]) -> None:
-        load_weights(self.agent, arrays)
-
-
-# Training
-
-
-def prepare(args: Args) -> None:
-    """Check whatever would otherwise fail only once the work is done."""
-    args.check()
-    machine.choose_gl(args.capture_video, args.render)
-    torch.set_num_threads(min(machine.cores(), max(1, args.batch_size * args.hidden_size // 32768)))
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    if args.export_onnx:
-        export.require_onnx()
-    if args.capture_video:
-        require(not args.render, "give --render or --capture-video, not both")
-        with export.checking_video():
-            envs = Envs(args, training=False, render_mode="rgb_array")
-            with closing(envs.sim):
-                envs.reset(envs.ids)
-                require(np.ndim(envs.render()) == 3, f"--capture-video: {args.env_id} renders no RGB frames")
-
-
-def train(args: Args) -> Path:
-    """Train, or continue `args.resume`, and return the run folder."""
-    prepare(args)
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    envs, rng = Envs(args, training=True), np.random.default_rng(args.seed)
-    replay, learner = Replay(envs, args), Learner(envs, args)
-    refill = 0  # how many transitions the buffer held when it was last saved
-    if args.resume:
-        with run_folder.restoring(args.resume, "checkpoint") as saved:
-            learner.restore(saved["modules"])
-            rng.bit_generator.state, refill = saved["rng"], saved["refill"]
-            if saved["replay"]:
-                replay.restore(saved["replay"])
-            if not envs.restore(saved["envs"]):
-                print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
-                envs.reset(envs.ids)
-    else:
-        envs.reset(envs.ids)
-
-    def save() -> None:
-        require(learner.is_finite(), DIVERGED)
-        state = {"modules": learner.state_dict(), "envs": envs.state_dict(), "rng": rng.bit_generator.state}
-        kept = replay.state_dict() if args.save_replay or replay.bytes <= LARGEST_SAVED_REPLAY else None
-        run.save(envs.steps, {**state, "replay": kept, "refill": max(refill, len(replay))}, learner.policy_dict())
-
-    def due(interval: int) -> bool:
-        return interval > 0 and envs.steps % interval < args.per_iteration
-
-    def log_evaluation() -> float | None:
-        if not args.eval_episodes:
-            return None
-        videos = [run.folder / "videos" / f"step-{envs.steps}.mp4"] if args.capture_video else []
-        score = float(np.mean(play(learner.act, args, videos)))
-        run.logger.scalars(envs.steps, {"eval/episodic_return": score})
-        return score
-
-    total = args.total_timesteps // args.per_iteration * args.per_iteration
-    setup = {"device": str(learner.device), "backend": envs.backend, "compiled": learner.compiled}
-    setup |= {"time_limit": envs.time_limit, "replay_gb": float(f"{replay.bytes / 1e9:.3g}")}
-    with closing(envs.sim), run_folder.open_run(args, ALGORITHM, __file__, total, **setup) as run:
-        if len(replay) < refill:
-            print(f"The replay buffer was not saved (see --save-replay): refilling it with {refill} uncounted steps.")
-            while len(replay) < refill and not run.stop_signal:
-                collect(envs, replay, learner.act if envs.steps > args.learning_starts else None, rng, args)
-                envs.steps, envs.finished = envs.steps - args.num_envs, []
-        if not args.resume:
-            save()
-        while envs.steps < total and not run.stop_signal:
-            learning = envs.steps >= args.learning_starts
-            for _ in range(args.policy_frequency):
-                collect(envs, replay, learner.act if learning else None, rng, args)
-            for _ in range(args.num_updates if learning else 0):
-                metrics = learner.update(replay.sample(rng, args.policy_frequency, args.batch_size))
-
-            while envs.finished:
-                run.logger.episode(*envs.finished.pop(0))
-            if due(100 * args.num_envs) or envs.steps == total:
-                values = dict(zip(METRICS, metrics.tolist(), strict=True)) if learning else {}
-                require(all(map(math.isfinite, values.values())), DIVERGED)
-                values["charts/nonfinite_resets"] = envs.nonfinite_resets
-                run.logger.scalars(envs.steps, {**values, "charts/SPS": int(envs.steps / run.logger.seconds())})
-                run.logger.progress(envs.steps)
-            if due(args.eval_interval) and envs.steps < total:
-                log_evaluation()
-            if due(args.checkpoint_interval) and envs.steps < total:
-                save()
-        save()
-        if envs.steps == total:
-            eval_return = log_evaluation()
-            if args.export_onnx:
-                export_onnx(learner.agent.actor, run.folder)
-            print(json.dumps(run.finish(total, eval_return)))
-    return run.folder
-
-
-def play(act: Act, args: Args, videos: list[Path]) -> list[float]:
-    """Returns without noise, on seeds of its own. The first episodes go to `videos`."""
-    envs = Envs(args, training=False, render_mode="human" if args.render else "rgb_array" if videos else None)
-    with closing(envs.sim):
-        for episode in range(args.eval_episodes):
-            envs.reset(envs.ids)
-            with export.video(videos[episode], envs.fps) if episode < len(videos) else nullcontext() as add_frame:
-                while len(envs.finished) == episode:
-                    began = time.monotonic()
-                    envs.step(act(envs.obs.astype(np.float32)))
-                    if add_frame:
-                        add_frame(envs.render())
-                    if args.render:
-                        time.sleep(max(0, began + 1 / envs.fps - time.monotonic()))
-    return [episodic_return for _, episodic_return, _ in envs.finished]
-
-
-def export_onnx(actor: Actor, folder: Path) -> None:
-    observations = np.random.default_rng(0).normal(size=(64, actor.obs_size))
-    export.write_onnx(deepcopy(actor).cpu(), observations, folder / "policy.onnx")
-
-
-def load_policy(folder: str, args: Args) -> Actor:
-    with closing(make_env(args.env_id)) as env:
-        bounds = finite_bounds(env.action_space, args.unbounded_scale)
-        actor = Actor(gym.spaces.flatdim(env.observation_space), *bounds, args)
-    with run_folder.restoring(folder, "policy") as saved:
-        load_weights(actor, saved)
-    return actor
-
-
-def evaluate(args: Args) -> dict[str, float]:
-    """Play the policy saved in `args.evaluate`."""
-    prepare(args)
-    folder = Path(str(args.evaluate))
-    actor = load_policy(str(folder), args)
-    if args.export_onnx:
-        export_onnx(actor, folder)
-    filmed = range(args.eval_episodes if args.capture_video else 0)
-    returns = play(actor.act, args, [folder / "videos" / f"eval-{episode}.mp4" for episode in filmed])
-    return {"eval_return": float(np.mean(returns)), "eval_return_std": float(np.std(returns)), "episodes": len(returns)}
-
+__getattr__ = compat.released_names("ddpg", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
-    with short_errors():
-        arguments = parse_args()
-        if arguments.evaluate:
-            print(json.dumps(evaluate(arguments)))
-        else:
-            train(arguments)
+    cli.main(parse_args, train, evaluate)

@@ -10,101 +10,109 @@ Departures from the authors' code: every episode starts afresh, task state inclu
 newest slot; running variances are exact; the actor learns at any --policy-frequency; checkpoints hold everything.
 """
 
-import functools
-import json
 import math
 import sys
-import time
-from contextlib import nullcontext
-from copy import copy, deepcopy
-from dataclasses import dataclass, replace
+from contextlib import closing
+from copy import deepcopy
+from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
-import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
-from cleanrl_utils import cli, distributed, export, machine, playground, pools, run_folder, screen
-from cleanrl_utils.errors import require, short_errors
+from cleanrl_utils import cli, compat, distributed, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils.compiling import compiled
+from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
+from cleanrl_utils.envs.limits import Restarts
+from cleanrl_utils.errors import require
+from cleanrl_utils.replay import Ring
+from cleanrl_utils.shared_training import SharedRun, take_weights
 
 ALGORITHM = "fasttd3_playground"  # a run folder opens only in a script with the same value
 
 
 @dataclass
 class Args:
-    env_id: str = "CheetahRun"  # a Playground task, with or without "playground/"; also spelt --env_name
+    env_id: Annotated[str, flags.Alias("env_name")] = "CheetahRun"  # a Playground task; also --env_name
     agent: Literal["fasttd3", "fasttd3_simbav2"] = "fasttd3"  # the networks
     preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
-    total_timesteps: int = 150_000  # ITERATIONS, as in FastTD3: each is one step of all --num-envs envs
-    seed: int = 1  # seed of the weights, the noise and the episodes
+    total_timesteps: flags.Steps = 150_000  # ITERATIONS, as in FastTD3: each is one step of all --num-envs envs
+    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
     checkpoint_path: str | None = None  # start a new run from this run folder's weights and normalisers
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
-    num_eval_envs: int = 1024  # evaluation envs stepped side by side
-    eval_episodes: int | None = None  # episodes per evaluation; by default one per evaluation env; 0 turns it off
-    eval_interval: int = 5000  # iterations between evaluations; 0 evaluates only at the end
-    render_interval: int = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
-    save_interval: int = 5000  # iterations between checkpoints; 0 saves only on stopping
+    num_eval_envs: flags.EnvCount = 1024  # evaluation envs stepped side by side
+    eval_episodes: flags.EpisodeCount | None = (
+        None  # episodes per evaluation; by default one per evaluation env; 0 turns it off
+    )
+    eval_interval: flags.Natural = 5000  # iterations between evaluations; 0 evaluates only at the end
+    render_interval: flags.Natural = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
+    save_interval: flags.Natural = 5000  # iterations between checkpoints; 0 saves only on stopping
     save_model: bool = True  # write the policy and the checkpoint
     save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
     capture_video: bool = False  # film the first env in every evaluation
     export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases; also spelt --use_wandb
-    wandb_project_name: str = "FastTD3"  # the W&B project; also spelt --project
+    track: Annotated[bool, flags.Alias("use_wandb")] = False  # mirror the log to W&B; also --use_wandb
+    wandb_project_name: Annotated[str, flags.Alias("project")] = "FastTD3"  # for W&B; also --project
     wandb_entity: str | None = None  # the W&B team or user
     cuda: bool = True  # use a GPU if there is one
-    device_rank: int = 0  # which GPU; under torchrun, the first one
-    compile: bool = True  # compile acting, sampling and the updates; turn off to use a debugger
+    device_rank: flags.Few = 0  # which GPU; under torchrun, the first one
+    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
     compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
         "reduce-overhead"  # torch.compile's mode for the updates on a GPU
     )
     amp: bool = True  # mixed precision on a GPU
     amp_dtype: Literal["bf16", "fp16"] = "bf16"  # fp16 adds loss scaling
     torch_deterministic: bool = True  # make cuDNN deterministic
-    measure_burnin: int = 3  # iterations of learning before `speed` is timed
+    measure_burnin: flags.Natural = 3  # iterations of learning before `speed` is timed
 
     env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
-    max_episode_steps: int | None = None  # time limit in the task's own steps; by default the task's
+    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     use_tuned_reward: bool = False  # G1 and T1 joystick tasks: train on the paper's reward for a smooth gait
     use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
     use_domain_randomization: bool = False  # give each training env a perturbed model of its own
-    num_envs: int = 1024  # envs stepped side by side, in each process
-    short_envs: float = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
-    buffer_size: int = 10_240  # replay slots PER ENV
-    batch_size: int = 32_768  # samples per update, the same number from each env
-    num_steps: int = 1  # the n of n-step returns
-    learning_starts: int = 10  # iterations before the first update
-    num_updates: int = 2  # critic steps per iteration
-    policy_frequency: int = 2  # critic steps per actor step
-    gamma: float = 0.97  # discount factor
-    tau: float = 0.1  # how far the target critics move after each critic step
-    policy_noise: float = 0.001  # standard deviation of the noise on the target action
-    noise_clip: float = 0.5  # limit on that noise
+    num_envs: flags.EnvCount = 1024  # envs stepped side by side, in each process
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+
+    buffer_size: flags.Steps = 10_240  # replay slots PER ENV
+    batch_size: flags.BatchSize = 32_768  # samples per update, the same number from each env
+    num_steps: Annotated[int, flags.Range(1, 1000)] = 1  # the n of n-step returns
+    learning_starts: flags.Natural = 10  # iterations before the first update
+    num_updates: flags.Count = 2  # critic steps per iteration
+    policy_frequency: flags.Count = 2  # critic steps per actor step
+    gamma: flags.Fraction = 0.97  # discount factor
+    tau: flags.Fraction = 0.1  # how far the target critics move after each critic step
+    policy_noise: flags.NonNegative = 0.001  # standard deviation of the noise on the target action
+    noise_clip: flags.NonNegative = 0.5  # limit on that noise
     use_cdq: bool = True  # clipped double Q: learn from the lower critic, not each from its own target
     disable_bootstrap: bool = False  # treat a time limit as a termination
-    num_atoms: int = 101  # points of the value distribution
+    num_atoms: Annotated[int, flags.Range(4, 4096)] = 101  # points of the value distribution
     v_min: float = -10.0  # its lowest point
     v_max: float = 10.0  # its highest point; the task's values must fit below it
-    std_min: float = 0.001  # each episode's exploration noise is drawn from here...
-    std_max: float = 0.4  # ...to here
-    critic_learning_rate: float = 3e-4  # at the start of the cosine schedule
-    critic_learning_rate_end: float = 3e-4  # at its end
-    actor_learning_rate: float = 3e-4  # at the start of the cosine schedule
-    actor_learning_rate_end: float = 3e-4  # at its end
-    weight_decay: float = 0.1  # AdamW's decay, on all parameters
-    saturation_penalty: float = 0.0  # cost of the actor's squared output before tanh, where gradients can vanish
+    std_min: flags.NonNegative = 0.001  # each episode's exploration noise is drawn from here...
+    std_max: flags.NonNegative = 0.4  # ...to here
+    critic_learning_rate: flags.Positive = 3e-4  # at the start of the cosine schedule
+    critic_learning_rate_end: flags.NonNegative = 3e-4  # at its end
+    actor_learning_rate: flags.Positive = 3e-4  # at the start of the cosine schedule
+    actor_learning_rate_end: flags.NonNegative = 3e-4  # at its end
+    weight_decay: flags.NonNegative = 0.1  # AdamW's decay, on all parameters
+    saturation_penalty: flags.NonNegative = (
+        0.0  # cost of the actor's squared output before tanh, where gradients can vanish
+    )
     use_grad_norm_clipping: bool = False  # clip gradients to --max-grad-norm
-    max_grad_norm: float = 0.0  # 0 does not clip
-    critic_hidden_dim: int = 1024  # width of each critic
-    actor_hidden_dim: int = 512  # width of the actor
-    init_scale: float = 0.01  # standard deviation of the plain actor's last weights
-    critic_num_blocks: int = 2  # residual blocks in each SimbaV2 critic
-    actor_num_blocks: int = 1  # residual blocks in the SimbaV2 actor
+    max_grad_norm: flags.NonNegative = 0.0  # 0 does not clip
+
+    critic_hidden_dim: Annotated[int, flags.Range(4, 2**14)] = 1024  # width of each critic
+    actor_hidden_dim: Annotated[int, flags.Range(4, 2**14)] = 512  # width of the actor
+    init_scale: flags.NonNegative = 0.01  # standard deviation of the plain actor's last weights
+    critic_num_blocks: Annotated[int, flags.Range(0, 64)] = 2  # residual blocks in each SimbaV2 critic
+    actor_num_blocks: Annotated[int, flags.Range(0, 64)] = 1  # residual blocks in the SimbaV2 actor
     obs_normalization: bool = True  # standardise observations
     reward_normalization: bool = False  # scale rewards so that returns fit between --v-min and --v-max
 
@@ -114,28 +122,494 @@ class Args:
 
     def check(self) -> None:
         """Refuse impossible values."""
-        counts = ("total_timesteps", "num_envs", "num_eval_envs", "batch_size", "num_steps", "num_updates")
-        for name in (*counts, "policy_frequency", "max_episode_steps", "critic_learning_rate", "actor_learning_rate"):
-            require(getattr(self, name) is None or getattr(self, name) > 0, f"{cli.flag(name)} must be above 0")
-        for name, value in vars(self).items():
-            if type(value) in (int, float) and name not in ("v_min", "v_max"):
-                require(0 <= value < math.inf, f"{cli.flag(name)} must be 0 or more")
-        for name in ("gamma", "tau"):
-            require(getattr(self, name) <= 1, f"{cli.flag(name)} must be from 0 to 1")
-        for name in ("num_atoms", "critic_hidden_dim", "actor_hidden_dim"):
-            require(getattr(self, name) >= 4, f"{cli.flag(name)} must be at least 4")
-        require(-math.inf < self.v_min < self.v_max < math.inf, "--v-min must be below --v-max")
+        flags.check(self)
+        require(self.v_min < self.v_max, "--v-min must be below --v-max")
         require(self.v_min < 0 < self.v_max or not self.reward_normalization, "--v-min and --v-max must enclose 0")
-        require(self.short_envs < 1, "--short-envs must be at least 0 and below 1")
         require(self.std_min <= self.std_max, "--std-min must be at most --std-max")
         require(self.buffer_size >= self.num_steps, "--buffer-size must be at least --num-steps")
-        needs_episodes = self.evaluate or self.capture_video or self.render_interval
-        require(self.eval_episodes != 0 or not needs_episodes, "--eval-episodes must be above 0")
-        for name in ("use_tuned_reward", "use_push_randomization"):
-            require(
-                self.task in HUMANOIDS or not getattr(self, name), f"{cli.flag(name)} is for {', '.join(HUMANOIDS)}"
-            )
+        for_humanoids = self.use_tuned_reward or self.use_push_randomization
+        flag = "--use-tuned-reward" if self.use_tuned_reward else "--use-push-randomization"
+        require(self.task in HUMANOIDS or not for_humanoids, f"{flag} is for {', '.join(HUMANOIDS)}")
 
+
+def make_env(args: Args, training: bool) -> Any:
+    """One of Playground's envs, functional and unbatched. EnvPool stands in only while it is the stock task."""
+    config = playground_task.default_config(args.task, args.env_backend)
+    if args.task in HUMANOIDS and not args.use_push_randomization:
+        config.push_config.enable = False
+        config.push_config.magnitude_range = [0.0, 0.0]
+    if args.use_tuned_reward and training:
+        config.reward_config.scales.update(TUNED_REWARD)
+    env: Any = playground_task.Task(args.task, config)
+    env = playground_task.RecordScore(env)  # the score is taken here: wrappers added later shape only the learning
+    return env
+
+
+# The agent and its losses. The networks follow them.
+
+
+class Agent(nn.Module):
+    """The weights and statistics, which are the same in every process."""
+
+    def __init__(self, obs_size: int, critic_obs_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.policy = Policy(obs_size, action_size, args)
+        self.critics = Critics(critic_obs_size + action_size, args)
+        self.targets = deepcopy(self.critics).requires_grad_(False)
+        self.critic_normaliser = Normaliser(critic_obs_size, args.obs_normalization)
+        self.asymmetric = critic_obs_size > obs_size  # if not, the critics share the actor's statistics
+        self.reward_scaler = RewardScaler(min(abs(args.v_min), abs(args.v_max)))
+        self.support = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.num_atoms), persistent=False)
+
+
+class Batch(TypedDict):
+    obs: Tensor  # [sample, obs_size], normalised
+    critic_obs: Tensor  # [sample, critic_obs_size]: the same, followed by what only the critics see
+    actions: Tensor  # [sample, action_size]
+    rewards: Tensor  # [sample], discounted and summed over the n steps, and scaled
+    raw_rewards: Tensor  # the same before scaling
+    discounts: Tensor  # gamma to the number of steps, or 0 after a termination
+    next_obs: Tensor  # after those steps
+    next_critic_obs: Tensor
+
+
+def critic_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[Tensor, Tensor]:
+    """The sum of the critics' cross-entropies, and the mean of the first target for each sample."""
+    with torch.no_grad():
+        noise = (args.policy_noise * noise).clamp(-args.noise_clip, args.noise_clip)
+        next_actions = (agent.policy.actor(batch["next_obs"]) + noise).clamp(-1, 1)  # there is no target actor
+        probabilities = agent.targets(batch["next_critic_obs"], next_actions).softmax(-1)
+        values = batch["rewards"][:, None] + batch["discounts"][:, None] * agent.support
+        values = values.clamp(args.v_min, args.v_max)
+        means = (probabilities * values).sum(-1, keepdim=True)  # projection keeps them
+        if args.use_cdq:
+            probabilities = torch.where(means[0] < means[1], probabilities[0], probabilities[1])
+        targets = project_distribution(probabilities, values, args.v_min, args.v_max)
+    log_probabilities = agent.critics(batch["critic_obs"], batch["actions"]).log_softmax(-1)
+    return -(targets * log_probabilities).sum(-1).mean(-1).sum(), means[0]
+
+
+def actor_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
+    before_tanh = agent.policy.actor[:-1](batch["obs"]).float()
+    values = (agent.critics(batch["critic_obs"], before_tanh.tanh()).softmax(-1) * agent.support).sum(-1)
+    values = torch.minimum(values[0], values[1]) if args.use_cdq else values.mean(0)
+    return (args.saturation_penalty * before_tanh.square().sum(-1) - values).mean()
+
+
+def project_distribution(probabilities: Tensor, values: Tensor, v_min: float, v_max: float) -> Tensor:
+    """Share each probability between the two atoms around its value (Bellemare et al. 2017). [..., atom]"""
+    atoms = probabilities.shape[-1]
+    position = ((values - v_min) * ((atoms - 1) / (v_max - v_min))).clamp(0, atoms - 1).expand_as(probabilities)
+    below = position.floor().clamp(max=atoms - 2)
+    upper_share = probabilities * (position - below)
+    projected = torch.zeros_like(probabilities).scatter_add(-1, below.long(), probabilities - upper_share)
+    return projected.scatter_add(-1, below.long() + 1, upper_share)
+
+
+def cosine(start: float, end: float, progress: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+# Networks
+
+# --checkpoint-path needs a run that agrees on these.
+NETWORK_FLAGS = ("agent", "critic_hidden_dim", "actor_hidden_dim", "num_atoms", "v_min", "v_max", "obs_normalization")
+
+
+class Policy(nn.Module):
+    """What acts and is exported: the raw `state` observation to an action in [-1, 1]."""
+
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.obs_size = obs_size
+        self.normaliser = Normaliser(obs_size, args.obs_normalization)
+        network: Any
+        if args.agent == "fasttd3":
+            network = plain_network(obs_size, args.actor_hidden_dim, action_size)
+            nn.init.normal_(network[-1].weight, std=args.init_scale)
+            nn.init.zeros_(network[-1].bias)
+        else:
+            network = SimbaNetwork(obs_size, args.actor_hidden_dim, action_size, args.actor_num_blocks)
+        self.actor = nn.Sequential(network, nn.Tanh())
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.actor(self.normaliser(obs)).float()
+
+
+class Critics(nn.Module):
+    """Two independent critics. The result is logits [critic, sample, atom]."""
+
+    def __init__(self, inputs: int, args: Args) -> None:
+        super().__init__()
+        sizes = inputs, args.critic_hidden_dim, args.num_atoms
+        self.networks = nn.ModuleList(
+            plain_network(*sizes) if args.agent == "fasttd3" else SimbaNetwork(*sizes, args.critic_num_blocks)
+            for _ in range(2)
+        )
+
+    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
+        inputs = torch.cat([obs, actions], dim=1)
+        return torch.stack([network(inputs) for network in self.networks]).float()
+
+
+class Normaliser(nn.Module):
+    """A running mean and population variance in float64, shared by all processes."""
+
+    def __init__(self, size: int, enabled: bool = True) -> None:
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(size).double())
+        self.var = nn.Buffer(torch.ones(size).double())
+        self.count = nn.Buffer(torch.zeros(1).double())
+        self.enabled = enabled
+
+    def update(self, rows: Tensor) -> None:
+        if self.enabled:
+            deviations = rows - self.mean
+            sums, squares = distributed.reduce(torch.stack([deviations.sum(0), deviations.square().sum(0)]))
+            total = self.count + len(rows) * distributed.size()
+            self.var.copy_(((self.count * self.var + squares) / total - (sums / total).square()).clamp(min=0))
+            self.mean.add_(sums / total)
+            self.count.copy_(total)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean.float()) / (self.var.float().sqrt() + 0.01) if self.enabled else x
+
+
+class RewardScaler(nn.Module):
+    """Divides by the spread of the discounted return, or by more if the largest return would leave the support."""
+
+    def __init__(self, support_limit: float) -> None:
+        super().__init__()
+        self.moments = Normaliser(1)
+        self.largest = nn.Buffer(torch.zeros(()))
+        self.support_limit = support_limit
+
+    def update(self, returns: Tensor) -> None:
+        self.moments.update(returns[:, None])
+        self.largest.copy_(distributed.reduce(torch.maximum(self.largest, returns.abs().max()), maximum=True))
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        return rewards / torch.maximum(self.moments.var.float().sqrt() + 1e-8, self.largest / self.support_limit)
+
+
+def plain_network(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    widths = inputs, hidden, hidden // 2, hidden // 4
+    layers = nn.Sequential()
+    for width_in, width_out in pairwise(widths):
+        layers.extend([nn.Linear(width_in, width_out), nn.ReLU()])
+    return layers.append(nn.Linear(widths[-1], outputs))
+
+
+def unit_length(x: Tensor) -> Tensor:
+    return x / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-8)
+
+
+def orthogonal(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs, bias)
+    nn.init.orthogonal_(layer.weight)
+    if bias:
+        nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Scaler(nn.Module):
+    """A learnt gain per feature. As in FastTD3 it starts at init squared, where the SimbaV2 paper's starts at init."""
+
+    def __init__(self, size: int, init: float, scale: float) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.full((size,), init * scale))
+        self.factor = init / scale
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * (self.gain * self.factor).to(x.dtype)
+
+
+class SimbaBlock(nn.Module):
+    """A step along the unit sphere, towards the output of a wide layer."""
+
+    def __init__(self, hidden: int, blocks: int) -> None:
+        super().__init__()
+        gain = math.sqrt(2 / hidden) / 2
+        self.widen = nn.Sequential(orthogonal(hidden, 4 * hidden), Scaler(4 * hidden, gain, gain), nn.ReLU())
+        self.narrow = orthogonal(4 * hidden, hidden)
+        self.step_size = Scaler(hidden, 1 / (blocks + 1), hidden**-0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        goal = unit_length(self.narrow(self.widen(x) + 1e-8))
+        return unit_length(x + self.step_size(goal - x))
+
+
+class SimbaNetwork(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int, blocks: int) -> None:
+        super().__init__()
+        gain = math.sqrt(2 / hidden)
+        self.embed = nn.Sequential(orthogonal(inputs + 1, hidden), Scaler(hidden, gain, gain))
+        self.blocks = nn.Sequential(*(SimbaBlock(hidden, blocks) for _ in range(blocks)))
+        self.head = nn.Sequential(
+            orthogonal(hidden, hidden), Scaler(hidden, 1.0, 1.0), orthogonal(hidden, outputs, True)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = unit_length(nn.functional.pad(x, (0, 1), value=3))  # the constant keeps the input's length recoverable
+        return self.head(self.blocks(unit_length(self.embed(x))))
+
+
+# Replay
+
+
+class ReplayBuffer(Ring):
+    """A ring of [slot, env] on the device. Each observation is stored once, since the critics' holds the actor's."""
+
+    def __init__(self, sizes: Sizes, device: torch.device, args: Args) -> None:
+        count = args.num_envs
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("rewards", "terminated", "ended"), (count,))
+        shapes["obs"] = shapes["next_obs"] = (count, sizes.critic_obs_size)
+        shapes["actions"] = (count, sizes.action_size)
+        super().__init__(min(args.buffer_size, args.total_timesteps), shapes, device, flags=("terminated", "ended"))
+
+    def add(self, **step: Tensor) -> None:
+        for name, column in self.columns.items():
+            column[self.written % self.size] = step[name]
+        self.written += 1
+
+    def newest(self, name: str) -> Tensor:
+        return self.columns[name][(self.written - 1) % self.size]
+
+
+def sample_windows(
+    columns: dict[str, Tensor], written: Tensor, uniform: Tensor, full: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """An n-step transition per number in `uniform` [sample, env]. It stops at an episode's end or the newest slot."""
+    slots, count = columns["ended"].shape
+    offsets = torch.arange(args.num_steps, device=uniform.device)
+    youngest = torch.where(full, 0, args.num_steps - 1)  # until the ring is full, every window has room for n slots
+    ages = youngest + (uniform.double() * (written.clamp(max=slots) - youngest)).long().flatten()
+    env = torch.arange(count, device=uniform.device).repeat(len(uniform))
+    window = (written - 1 - (ages[:, None] - offsets).clamp(min=0)) % slots  # [sample, n]
+    stops = columns["ended"][window, env[:, None]] | (offsets >= ages[:, None])
+    last_offset = torch.where(stops, offsets, args.num_steps - 1).amin(1)
+    first = window[:, 0]
+    last = (first + last_offset) % slots
+    rewards = torch.where(offsets <= last_offset[:, None], columns["rewards"][window, env[:, None]], 0)
+    no_future = columns["ended" if args.disable_bootstrap else "terminated"][last, env]
+    return {
+        "obs": columns["obs"][first, env],
+        "actions": columns["actions"][first, env],
+        "rewards": (args.gamma**offsets * rewards).sum(1),
+        "discounts": torch.where(no_future, 0, args.gamma ** (last_offset + 1)),
+        "next_obs": columns["next_obs"][last, env],
+    }
+
+
+@compiled(graph=False)
+@torch.no_grad()
+def make_batch(
+    agent: Agent, columns: dict[str, Tensor], written: Tensor, uniform: Tensor, full: Tensor, args: Args
+) -> Batch:
+    """Sample, add the observations to the statistics, and normalise."""
+    sampled = sample_windows(columns, written, uniform, full, args)
+    raw = torch.cat([sampled["obs"], sampled["next_obs"]])
+    agent.policy.normaliser.update(raw[:, : agent.policy.obs_size])
+    seen = critic_seen = agent.policy.normaliser(raw[:, : agent.policy.obs_size])
+    if agent.asymmetric:
+        agent.critic_normaliser.update(raw)
+        critic_seen = agent.critic_normaliser(raw)
+    obs, next_obs = seen.chunk(2)
+    critic_obs, next_critic_obs = critic_seen.chunk(2)
+    rewards = sampled["rewards"]
+    return Batch(
+        obs=obs,
+        critic_obs=critic_obs,
+        actions=sampled["actions"],
+        rewards=agent.reward_scaler(rewards) if args.reward_normalization else rewards,
+        raw_rewards=rewards,
+        discounts=sampled["discounts"],
+        next_obs=next_obs,
+        next_critic_obs=next_critic_obs,
+    )
+
+
+def sample(agent: Agent, replay: ReplayBuffer, args: Args) -> Batch:
+    device = agent.support.device
+    uniform = torch.rand(max(1, args.batch_size // args.num_envs), args.num_envs, device=device)
+    written = torch.full((), replay.written, device=device)
+    return make_batch(agent, replay.columns, written, uniform, written >= args.buffer_size, args)
+
+
+# Training. Random numbers come into the compiled functions as arguments, so that eager runs use the same ones.
+
+
+def precision(args: Args, like: Tensor) -> torch.autocast:
+    dtype = torch.bfloat16 if args.amp_dtype == "bf16" else torch.float16
+    return torch.autocast(like.device.type, dtype, enabled=args.amp and like.is_cuda)
+
+
+@compiled(graph=False)
+@torch.no_grad()
+def act(policy: Policy, obs: Tensor, noise: Tensor, args: Args) -> Tensor:
+    policy.normaliser.update(obs[:, : policy.obs_size])
+    with precision(args, obs):
+        return policy(obs[:, : policy.obs_size]) + noise
+
+
+@compiled()
+def update_critics(agent: Agent, optimiser: optim.AdamW, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+    with precision(args, noise):
+        loss, means = critic_loss(agent, batch, noise, args)
+    norm = optimiser.descend(loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
+    with torch.no_grad():
+        for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
+            target.lerp_(online, args.tau)
+    return {
+        "qf_loss": loss.detach(),
+        "qf_max": means.max(),
+        "qf_min": means.min(),
+        "critic_grad_norm": norm,
+        "buffer_rewards": batch["raw_rewards"].mean(),
+    }
+
+
+@compiled()
+def update_actor(agent: Agent, optimiser: optim.AdamW, batch: Batch, args: Args) -> dict[str, Tensor]:
+    with precision(args, batch["obs"]):
+        loss = actor_loss(agent, batch, args)
+    norm = optimiser.descend(loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
+    return {"actor_loss": loss.detach(), "actor_grad_norm": norm}
+
+
+class Explorer:
+    """Steps the envs into the replay buffer. Each env has a noise level of its own, drawn anew for each episode."""
+
+    def __init__(self, envs: VectorEnv, agent: Agent, replay: ReplayBuffer, args: Args) -> None:
+        self.envs = envs
+        self.agent = agent
+        self.replay = replay
+        self.args = args
+        self.returns = agent.support.new_zeros(envs.num_envs)  # discounted, for the reward scaler
+        self.noise_scales = self.draw_noise_scales()
+
+    def draw_noise_scales(self) -> Tensor:
+        return self.returns.new_empty(self.envs.num_envs, 1).uniform_(self.args.std_min, self.args.std_max)
+
+    def start(self) -> None:
+        self.obs, info = self.envs.reset(seed=self.args.seed)
+        if not info.get("continued"):  # under --resume, the saved episodes go on if the simulator allows it
+            self.replay.newest("ended").fill_(True)
+            self.returns.zero_()
+
+    def step(self) -> dict[str, Any]:
+        """Returns the envs' `info`."""
+        noise = self.noise_scales * torch.randn_like(self.replay.newest("actions"))
+        actions = act(self.agent.policy, self.obs, noise, self.args)
+        obs, rewards, terminated, truncated, info = self.envs.step(actions)
+        ended = terminated | truncated
+        next_obs = last_observations(obs, info)
+        self.replay.add(
+            obs=self.obs, actions=actions, rewards=rewards, terminated=terminated, ended=ended, next_obs=next_obs
+        )
+        self.obs = obs
+        self.noise_scales.copy_(torch.where(ended[:, None], self.draw_noise_scales(), self.noise_scales))
+        if self.args.reward_normalization:
+            returns = self.args.gamma * self.returns + rewards
+            self.agent.reward_scaler.update(returns)
+            self.returns.copy_(torch.where(ended, 0, returns))
+        return info
+
+
+def train(args: Args) -> Path | None:
+    """Train, or continue `args.resume`, and return the run folder. Under torchrun, only the first process has one."""
+    args.check()
+    device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
+    if device.type == "cpu" and args.batch_size * args.critic_hidden_dim**2 > 4e9:
+        print("warning: on a CPU these sizes take seconds per update. Use --preset fast.", file=sys.stderr)
+    floats = args.batch_size * (args.critic_hidden_dim + args.num_atoms + args.num_steps)
+    machine.require_memory(16 * floats, "an update", "--batch-size", device.index)
+    envs = playground_vector.training_envs(make_env, args, Restarts(args.short_envs), device)
+    sizes = Sizes.of(envs)
+    replay = ReplayBuffer(sizes, device, args)
+    agent = Agent(*sizes, args).to(device)
+    if args.checkpoint_path and not args.resume:
+        take_weights(agent, "agent", ALGORITHM, args, same=NETWORK_FLAGS)
+    policy = agent.policy
+    scaled = args.amp and args.amp_dtype == "fp16" and device.type == "cuda"
+    critic_adam = optim.AdamW(agent.critics.parameters(), args.weight_decay, scaled)
+    actor_adam = optim.AdamW(agent.policy.parameters(), args.weight_decay, scaled)
+    explorer = Explorer(envs, agent, replay, args)
+    counts = {"updates": 0}
+    state = {  # all that --resume brings back
+        "modules": nn.ModuleDict({"agent": agent, "critic": critic_adam, "actor": actor_adam}),
+        "replay": replay,
+        "noise_scales": explorer.noise_scales,
+        "discounted_returns": explorer.returns,
+        "counts": counts,
+        "envs": envs,
+    }
+    metrics: dict[str, Any] = {}
+
+    with SharedRun(args, ALGORITHM, __file__, state, policy, args.total_timesteps, device=device) as run:
+        explorer.start()
+        for _ in run.refilling(replay):
+            explorer.step()
+        for progress in run.iterations(args.save_interval):  # on a GPU, only logging waits for a result
+            learning = run.iteration > args.learning_starts
+            run.record(explorer.step())
+            critic_adam.lr.fill_(cosine(args.critic_learning_rate, args.critic_learning_rate_end, progress))
+            actor_adam.lr.fill_(cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress))
+            for _ in range(args.num_updates if learning and replay.written >= args.num_steps else 0):
+                batch = sample(agent, replay, args)
+                metrics |= update_critics(agent, critic_adam, batch, torch.randn_like(batch["actions"]), args)
+                counts["updates"] += 1
+                if counts["updates"] % args.policy_frequency == 0:
+                    metrics |= update_actor(agent, actor_adam, batch, args)
+            metrics |= run.rate_since(args.learning_starts + args.measure_burnin)
+            if run.due(100, or_last=True):
+                rates = {"critic_lr": critic_adam.lr, "actor_lr": actor_adam.lr}
+                run.log({**metrics, **rates, "env_rewards": replay.newest("rewards").mean(), "frame": run.step})
+            filming = run.due(args.render_interval)
+            if args.eval_episodes != 0 and (run.due(args.eval_interval) or filming):
+                log_evaluation(run, policy, args, filming)
+        if args.eval_episodes != 0:
+            log_evaluation(run, policy, args, args.render_interval > 0)
+        if args.export_onnx and run.folder:
+            export_onnx(policy, run.folder)
+        run.finish()
+    return run.folder
+
+
+# Evaluation
+
+
+@torch.no_grad()
+def score(policy: Policy, envs: VectorEnv, args: Args, videos: list[Path]) -> evaluation.Scores:
+    """Play without noise, with frozen statistics, on seeds of its own."""
+    return evaluation.play(envs, lambda obs: policy(obs[:, : policy.obs_size]), args, videos)
+
+
+def log_evaluation(run: SharedRun, policy: Policy, args: Args, filming: bool) -> None:
+    videos = run.videos(filming or args.capture_video)
+    with closing(playground_vector.evaluation_envs(make_env, args, policy.normaliser.mean.device)) as envs:
+        scores = run.pooled(score(policy, envs, args, videos))
+    run.log_evaluation(scores, {"eval_avg_return": scores.returns.mean(), "eval_avg_length": scores.lengths.mean()})
+
+
+def export_onnx(policy: Policy, folder: Path) -> None:
+    export.write_policy(policy, policy.normaliser.mean, policy.normaliser.var, folder)
+
+
+def evaluate(args: Args) -> dict[str, float]:
+    """Play the policy saved in `args.evaluate`."""
+    args.check()
+    device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
+    with closing(playground_vector.evaluation_envs(make_env, args, device)) as envs:
+        obs_size, _, action_size = Sizes.of(envs)
+        policy = Policy(obs_size, action_size, args).to(device)
+        evaluation.load(policy, args.evaluate, __file__)
+        if args.export_onnx:
+            export_onnx(policy, Path(str(args.evaluate)))
+        return score(policy, envs, args, evaluation.videos(args)).summary()
+
+
+# Presets
 
 HUMANOIDS = [f"{robot}Joystick{ground}Terrain" for robot in ("G1", "T1") for ground in ("Flat", "Rough")]
 GO1 = {"total_timesteps": 50_000, "policy_noise": 0.2, "std_min": 0.2, "std_max": 0.8, "num_updates": 8}
@@ -148,8 +622,15 @@ TASKS: dict[str, dict[str, Any]] = {
     "LeapCubeRotateZAxis": LEAP,
 }
 TUNED_REWARD = {
-    **{"energy": -5e-5, "action_rate": -0.1, "torques": -1e-3, "pose": -1.0, "tracking_ang_vel": 1.25},
-    **{"tracking_lin_vel": 1.25, "feet_phase": 1.0, "ang_vel_xy": -0.3, "orientation": -5.0},
+    "energy": -5e-5,
+    "action_rate": -0.1,
+    "torques": -1e-3,
+    "pose": -1.0,
+    "tracking_ang_vel": 1.25,
+    "tracking_lin_vel": 1.25,
+    "feet_phase": 1.0,
+    "ang_vel_xy": -0.3,
+    "orientation": -5.0,
 }
 FAST = {
     "total_timesteps": 24_000,
@@ -191,911 +672,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
 
-# Environments. An observation is one vector: what the actor sees, followed by what only the critics see.
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A task and the changes made to it."""
-
-    task: str
-    pushes: bool = False
-    tuned_reward: bool = False
-    randomised: bool = False
-
-
-def make_task(variant: Variant, impl: str, count: int) -> Any:
-    """Playground's own env, which is functional and unbatched."""
-    name, config = variant.task, playground.registry_for(variant.task).get_default_config(variant.task)
-    require("impl" in config or impl == "jax", f"{name} does not run on Warp; use --env-backend jax")
-    if "impl" in config:
-        config.impl = impl
-    if name in HUMANOIDS and not variant.pushes:
-        config.push_config.enable, config.push_config.magnitude_range = False, [0.0, 0.0]
-    if variant.tuned_reward:
-        config.reward_config.scales.update(TUNED_REWARD)
-    task = playground.load(name, config)
-    if impl == "warp":  # its contact buffers serve all envs together, and come sized for Playground's own env count
-        from mujoco_playground import locomotion
-
-        own_count = 8192 if name in locomotion.ALL_ENVS or name.startswith(("Leap", "PandaRobotiq")) else 1024
-        for size in {"naconmax", "naccdmax"} & set(task._config.keys()):
-            task._config[size] = math.ceil(task._config[size] / own_count) * (count + 8)
-        task._mjx_model = task.mjx_model.tree_replace({"opt._impl.warn_overflow": 0})  # `overflows` counts them
-    return task
-
-
-class JaxSim:
-    """MJX or Warp. Each env keeps a spare start, and new spares are drawn only when some env needs a second one."""
-
-    def __init__(self, variant: Variant, impl: str, count: int, device: torch.device) -> None:
-        self.device, self.jax_device, self.count = device, playground.jax_device(device.index), count
-        import jax
-
-        from cleanrl_utils import dlpack
-
-        self.jax, self.dlpack = jax, dlpack
-        self.models = self.model_axes = self.randomise = None  # without randomisation, the one model is compiled in
-        with jax.default_device(self.jax_device):
-            self.task, key = make_task(variant, impl, count), jax.random.PRNGKey(0)
-            if variant.randomised:
-                self.randomise = playground.randomiser(variant.task)
-                require(self.randomise, f"--use-domain-randomization: Playground has no randomiser for {variant.task}")
-                self.models, self.model_axes = self.randomise(self.task.mjx_model, jax.random.split(key, count))
-        self.repeat, self.episode_length = self.task._config.action_repeat, self.task._config.episode_length
-        self.draw_starts = jax.jit(lambda models, key: self.each_env("reset", models, jax.random.split(key, count)))
-        self.shapes = self.draw_starts.eval_shape(self.models, key)
-        obs = self.shapes.obs if isinstance(self.shapes.obs, dict) else {"state": self.shapes.obs}
-        self.sizes = obs["state"].shape[1], self.observation(self.shapes).shape[1], self.task.action_size
-        self.advance_compiled = jax.jit(self.advance, donate_argnums=1)
-        self.restart_compiled = jax.jit(self.restart, donate_argnums=(1, 2))
-
-    @staticmethod
-    def observation(state: Any) -> Any:
-        return state.obs["privileged_state"] if isinstance(state.obs, dict) else state.obs  # it begins with "state"
-
-    def each_env(self, method: str, models: Any, *inputs: Any) -> Any:
-        """The task's `reset` or `step` for every env, each with its own model if they differ."""
-
-        def call(model: Any, *inputs: Any) -> Any:
-            task = copy(self.task)
-            task._mjx_model = self.task.mjx_model if model is None else model
-            return getattr(task, method)(*inputs)
-
-        return self.jax.vmap(call, (self.model_axes, *[0] * len(inputs)))(models, *inputs)
-
-    def like_a_start(self, state: Any) -> Any:
-        """Tasks mix Python numbers into their state, whose drifting types would make JAX compile again."""
-        return self.jax.tree.map(lambda x, shape: x.astype(shape.dtype), state, self.shapes)
-
-    def advance(self, models: Any, state: Any, actions: Any) -> tuple[Any, ...]:
-        def repeat(state: Any, _: None) -> tuple[Any, Any]:
-            state = self.like_a_start(self.each_env("step", models, state, actions.clip(-1, 1)))
-            return state, (state.reward, state.done > 0)
-
-        state, (rewards, done) = self.jax.lax.scan(repeat, state, length=self.repeat)
-        return state, self.observation(state), rewards.sum(0), done.any(0)
-
-    def restart(self, models: Any, state: Any, spares: Any, ended: Any) -> tuple[Any, ...]:
-        jax = self.jax
-
-        def draw(starts: Any, used: Any, key: Any) -> tuple[Any, Any, Any]:
-            key, subkey = jax.random.split(key)
-            return self.like_a_start(self.draw_starts(models, subkey)), used & False, key
-
-        def select(ended: Any, start: Any, state: Any) -> Any:
-            chosen = jax.tree.map(
-                lambda *x: jax.numpy.where(ended, *x), *(s.replace(data=None) for s in (start, state))
-            )
-            return chosen.replace(data=state.data.where(ended, start.data))
-
-        def swap(carry: Any) -> Any:
-            state, (starts, used, key), ended = carry
-            starts, used, key = jax.lax.cond((ended & used).any(), draw, lambda *same: same, starts, used, key)
-            return jax.vmap(select)(ended, starts, state), (starts, used | ended, key), ended & False
-
-        # This loop runs once or not at all. Unlike a `cond`, it copies nothing when it is skipped.
-        state, spares, _ = jax.lax.while_loop(lambda carry: carry[2].any(), swap, (state, spares, ended))
-        return state, spares, self.observation(state)
-
-    def seed(self, seeds: np.ndarray) -> None:
-        """Forget all episodes. The next `reset` must be of every env."""
-        jax = self.jax
-        with jax.default_device(self.jax_device):
-            if self.randomise:
-                keys = jax.random.split(jax.numpy.asarray(seeds[2:4]), self.count)
-                self.models = jax.device_put(self.randomise(self.task.mjx_model, keys)[0], self.jax_device)
-        blank = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), self.shapes)
-        self.state, self.spares = blank, (blank, np.ones(self.count, bool), seeds[:2])
-        self.restore(self.state_dict())
-
-    def step(self, actions: Tensor) -> list[Tensor]:
-        actions_jax = self.dlpack.to_argument(actions, self.jax_device)
-        self.state, *outputs = self.advance_compiled(self.models, self.state, actions_jax)
-        return [self.dlpack.to_torch(x, self.device) for x in outputs]
-
-    def reset(self, ended: Tensor) -> Tensor:
-        ended_jax = self.dlpack.to_argument(ended, self.jax_device)
-        self.state, self.spares, obs = self.restart_compiled(self.models, self.state, self.spares, ended_jax)
-        return self.dlpack.to_torch(obs, self.device)
-
-    def overflows(self) -> int:
-        """How many envs have lost contacts or constraints to Warp's fixed buffers."""
-        flags = getattr(self.state.data._impl, "overflow", 0)
-        return int(np.count_nonzero(np.asarray(flags) & 0b11111))  # the higher bits are not about these buffers
-
-    def pose(self) -> screen.Pose:
-        return {name: np.array(getattr(self.state.data, name))[0] for name in ("qpos", "mocap_pos", "mocap_quat")}
-
-    def state_dict(self) -> list[np.ndarray]:
-        return [np.array(leaf) for leaf in self.jax.tree.leaves((self.state, self.spares))]
-
-    def restore(self, leaves: list[np.ndarray]) -> bool:
-        arrays = [self.jax.numpy.array(leaf, device=self.jax_device) for leaf in leaves]
-        self.state, self.spares = self.jax.tree.unflatten(self.jax.tree.structure((self.state, self.spares)), arrays)
-        return True
-
-
-first_jax_sim = functools.cache(JaxSim)  # copies of one share its compiled functions
-
-
-class EnvPoolSim:
-    """EnvPool's C++ ports of the robot tasks. Resets are explicit, so no step is a reset."""
-
-    def __init__(self, variant: Variant, count: int, device: torch.device) -> None:
-        self.env_id, self.count, self.device = f"playground/{variant.task}", count, device
-        require(pools.task_name(self.env_id), f"EnvPool has no port of {variant.task}; use --env-backend jax")
-        require(not variant.randomised, "--use-domain-randomization needs --env-backend jax")
-        config = playground.registry_for(variant.task).get_default_config(variant.task)
-        self.repeat, self.episode_length = config.action_repeat, config.episode_length
-        self.options: dict[str, Any] = {"max_episode_steps": 2**31 - 1}  # `Envs` keeps the time limit
-        if variant.task in HUMANOIDS:
-            self.options["push_enable"] = variant.pushes
-        if variant.tuned_reward:
-            self.options |= {f"{name}_scale": scale for name, scale in TUNED_REWARD.items()}
-        self.pool = pools.make(self.env_id, [0], **self.options)
-        obs = self.pool.reset()[0]
-        seen = obs["state"] if isinstance(obs, dict) else obs
-        self.sizes = seen.shape[1], self.observation(obs).shape[1], self.pool.action_space.shape[0]
-
-    @staticmethod
-    def observation(obs: Any) -> np.ndarray:
-        return obs["privileged_state"] if isinstance(obs, dict) else obs
-
-    def seed(self, seeds: np.ndarray) -> None:
-        self.pool = pools.make(self.env_id, (seeds[: self.count] >> 1).tolist(), **self.options)
-        self.obs = np.zeros((self.count, self.sizes[1]), np.float32)
-
-    def step(self, actions: Tensor) -> list[Tensor]:
-        rewards, done = np.zeros(self.count, np.float32), np.zeros(self.count, bool)
-        host_actions = actions.cpu().numpy().clip(-1, 1)
-        for _ in range(self.repeat):
-            if len(ids := np.flatnonzero(~done).astype(np.int32)):
-                obs, reward, terminated, _, info = self.pool.step(host_actions[ids], ids)
-                self.obs[ids := info["env_id"]], done[ids] = self.observation(obs), terminated
-                rewards[ids] += reward
-        return [torch.tensor(x, device=self.device) for x in (self.obs, rewards, done)]
-
-    def reset(self, ended: Tensor) -> Tensor:
-        if len(ids := np.flatnonzero(ended.cpu().numpy()).astype(np.int32)):
-            obs, info = self.pool.reset(ids)
-            self.obs[info["env_id"]] = self.observation(obs)
-        return torch.tensor(self.obs, device=self.device)
-
-    def overflows(self) -> int:
-        return 0
-
-    def state_dict(self) -> None:
-        return None
-
-    def restore(self, state: None) -> bool:
-        return False
-
-
-def choose_backend(args: Args, device: torch.device, training: bool) -> str:
-    if not training and not args.evaluate:  # every run is judged and filmed on Playground itself
-        return "warp" if args.env_backend == "warp" else "jax"
-    if args.env_backend != "auto":
-        return args.env_backend
-    if args.resume:
-        return str(run_folder.read_config(Path(args.resume), "--resume")["backend"])
-    portable = training and device.type == "cpu" and not args.use_domain_randomization
-    return "envpool" if portable and pools.task_name(f"playground/{args.task}") else "jax"
-
-
-def end_episodes(
-    before: tuple[Tensor, Tensor, Tensor], obs: Tensor, rewards: Tensor, terminated: Tensor, time_limit: Tensor | int
-) -> dict[str, Tensor]:
-    """Settle a step, given the (observation, return, length) before it. A broken env is cut at its last good state."""
-    broken = ~((obs.abs() < 1e10).all(1) & (rewards.abs() < 1e10))  # NaN, or beyond what MuJoCo calls a number
-    rewards, terminated = torch.where(broken, 0, rewards), terminated & ~broken
-    step = {"next_obs": torch.where(broken[:, None], before[0], obs), "rewards": rewards, "terminated": terminated}
-    step |= {"returns": before[1] + rewards, "lengths": before[2] + 1, "broken": broken}
-    return step | {"ended": terminated | broken | (step["lengths"] >= time_limit)}
-
-
-class Envs:
-    """Episodes on any simulator: their seeds, time limits and scores, all on the learner's device."""
-
-    def __init__(self, args: Args, device: torch.device, training: bool) -> None:
-        self.count = args.num_envs if training else min(args.num_eval_envs, args.eval_episodes or args.num_eval_envs)
-        self.backend, self.device = choose_backend(args, device, training), device
-        changes = (args.use_tuned_reward, args.use_domain_randomization) if training else ()
-        variant = Variant(args.task, args.use_push_randomization, *changes)
-        self.sim: Any
-        if self.backend == "envpool":
-            self.sim = EnvPoolSim(variant, self.count, device)
-        else:
-            self.sim = copy(first_jax_sim(variant, self.backend, self.count, device))
-        self.obs_size, self.critic_obs_size, self.action_size = self.sim.sizes
-        self.time_limit = math.ceil((args.max_episode_steps or self.sim.episode_length) / self.sim.repeat)
-        self.scored = torch.arange(self.count, device=device) < self.count - training * int(
-            args.short_envs * self.count
-        )
-        self.limits = torch.where(self.scored, self.time_limit, math.ceil(self.time_limit / 10))
-        self.entropy = [args.seed, distributed.rank(), int(training)]
-        self.nonfinite_resets = torch.zeros((), dtype=torch.int64, device=device)
-        fused = training and args.compile and device.type == "cpu" and machine.can_compile()
-        self.end_episodes = machine.compile_torch_once(end_episodes) if fused else end_episodes
-
-    def start(self, epoch: int = 0) -> None:
-        """New episodes in every env, from seeds of their own for each run, process, purpose and epoch."""
-        self.sim.seed(np.random.SeedSequence([*self.entropy, epoch]).generate_state(self.count + 4))
-        self.returns, self.lengths = torch.zeros(2, self.count, device=self.device)
-        self.obs = self.sim.reset(torch.ones(self.count, dtype=torch.bool, device=self.device)).nan_to_num(0, 0, 0)
-
-    def step(self, actions: Tensor) -> dict[str, Tensor]:
-        """The transition, whose `next_obs` is the true last one where an episode ended. Those envs start again."""
-        obs, rewards, terminated = self.sim.step(actions)
-        step = self.end_episodes((self.obs, self.returns, self.lengths), obs, rewards, terminated, self.limits)
-        step |= {"obs": self.obs, "actions": actions}
-        self.obs, self.returns, self.lengths = obs, step["returns"], step["lengths"]
-        if obs.is_cuda or step["ended"].any():  # on a GPU, asking would mean waiting
-            self.obs = self.sim.reset(step["ended"]).nan_to_num(0, 0, 0)
-            self.returns, self.lengths = (torch.where(step["ended"], 0, x) for x in (self.returns, self.lengths))
-            self.nonfinite_resets += step["broken"].sum()
-        return step
-
-    def state_dict(self) -> dict[str, Any]:
-        counters = {name: getattr(self, name).cpu() for name in ("obs", "returns", "lengths", "nonfinite_resets")}
-        return {"counters": counters, "sim": self.sim.state_dict()}
-
-    def restore(self, state: dict[str, Any]) -> bool:
-        """Bring back the unfinished episodes if the simulator allows it, and say whether it did."""
-        restored = self.sim.restore(state["sim"])
-        for name in state["counters"] if restored else ["nonfinite_resets"]:
-            setattr(self, name, torch.tensor(state["counters"][name], device=self.device))
-        return bool(restored)
-
-
-# Networks
-
-
-def plain_network(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    widths, layers = (inputs, hidden, hidden // 2, hidden // 4), nn.Sequential()
-    for width_in, width_out in pairwise(widths):
-        layers.extend([nn.Linear(width_in, width_out), nn.ReLU()])
-    return layers.append(nn.Linear(widths[-1], outputs))
-
-
-def unit_length(x: Tensor) -> Tensor:
-    return x / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-8)
-
-
-def orthogonal(inputs: int, outputs: int, bias: bool = False) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs, bias)
-    nn.init.orthogonal_(layer.weight)
-    if bias:
-        nn.init.zeros_(layer.bias)
-    return layer
-
-
-class Scaler(nn.Module):
-    """A learnt gain per feature. As in FastTD3 it starts at init squared, where the SimbaV2 paper's starts at init."""
-
-    def __init__(self, size: int, init: float, scale: float) -> None:
-        super().__init__()
-        self.gain, self.factor = nn.Parameter(torch.full((size,), init * scale)), init / scale
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * (self.gain * self.factor).to(x.dtype)
-
-
-class SimbaBlock(nn.Module):
-    """A step along the unit sphere, towards the output of a wide layer."""
-
-    def __init__(self, hidden: int, blocks: int) -> None:
-        super().__init__()
-        gain = math.sqrt(2 / hidden) / 2
-        self.widen = nn.Sequential(orthogonal(hidden, 4 * hidden), Scaler(4 * hidden, gain, gain), nn.ReLU())
-        self.narrow, self.step_size = orthogonal(4 * hidden, hidden), Scaler(hidden, 1 / (blocks + 1), hidden**-0.5)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return unit_length(x + self.step_size(unit_length(self.narrow(self.widen(x) + 1e-8)) - x))
-
-
-class SimbaNetwork(nn.Module):
-    def __init__(self, inputs: int, hidden: int, outputs: int, blocks: int) -> None:
-        super().__init__()
-        gain = math.sqrt(2 / hidden)
-        self.embed = nn.Sequential(orthogonal(inputs + 1, hidden), Scaler(hidden, gain, gain))
-        self.blocks = nn.Sequential(*(SimbaBlock(hidden, blocks) for _ in range(blocks)))
-        self.head = nn.Sequential(
-            orthogonal(hidden, hidden), Scaler(hidden, 1.0, 1.0), orthogonal(hidden, outputs, True)
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = unit_length(nn.functional.pad(x, (0, 1), value=3))  # the constant keeps the input's length recoverable
-        return self.head(self.blocks(unit_length(self.embed(x))))
-
-
-class Normaliser(nn.Module):
-    """A running mean and population variance in float64, shared by all processes."""
-
-    def __init__(self, size: int, enabled: bool = True) -> None:
-        super().__init__()
-        self.mean, self.var = nn.Buffer(torch.zeros(size).double()), nn.Buffer(torch.ones(size).double())
-        self.count, self.enabled = nn.Buffer(torch.zeros(1).double()), enabled
-
-    def update(self, rows: Tensor) -> None:
-        if self.enabled:
-            deviations = rows - self.mean
-            sums, squares = distributed.reduce(torch.stack([deviations.sum(0), deviations.square().sum(0)]))
-            total = self.count + len(rows) * distributed.size()
-            self.var.copy_(((self.count * self.var + squares) / total - (sums / total).square()).clamp(min=0))
-            self.mean.add_(sums / total)
-            self.count.copy_(total)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean.float()) / (self.var.float().sqrt() + 0.01) if self.enabled else x
-
-
-class RewardScaler(nn.Module):
-    """Divides by the spread of the discounted return, or by more if the largest return would leave the support."""
-
-    def __init__(self, support_limit: float) -> None:
-        super().__init__()
-        self.moments, self.largest, self.support_limit = Normaliser(1), nn.Buffer(torch.zeros(())), support_limit
-
-    def update(self, returns: Tensor) -> None:
-        self.moments.update(returns[:, None])
-        self.largest.copy_(distributed.reduce(torch.maximum(self.largest, returns.abs().max()), maximum=True))
-
-    def forward(self, rewards: Tensor) -> Tensor:
-        return rewards / torch.maximum(self.moments.var.float().sqrt() + 1e-8, self.largest / self.support_limit)
-
-
-class Policy(nn.Module):
-    """What acts and is exported: the raw `state` observation to an action in [-1, 1]."""
-
-    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
-        super().__init__()
-        self.obs_size, self.normaliser = obs_size, Normaliser(obs_size, args.obs_normalization)
-        network: Any
-        if args.agent == "fasttd3":
-            network = plain_network(obs_size, args.actor_hidden_dim, action_size)
-            nn.init.normal_(network[-1].weight, std=args.init_scale)
-            nn.init.zeros_(network[-1].bias)
-        else:
-            network = SimbaNetwork(obs_size, args.actor_hidden_dim, action_size, args.actor_num_blocks)
-        self.actor = nn.Sequential(network, nn.Tanh())
-
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.actor(self.normaliser(obs)).float()
-
-
-class Critics(nn.Module):
-    """Two independent critics. The result is logits [critic, sample, atom]."""
-
-    def __init__(self, inputs: int, args: Args) -> None:
-        super().__init__()
-        sizes = inputs, args.critic_hidden_dim, args.num_atoms
-        self.networks = nn.ModuleList(
-            plain_network(*sizes) if args.agent == "fasttd3" else SimbaNetwork(*sizes, args.critic_num_blocks)
-            for _ in range(2)
-        )
-
-    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
-        inputs = torch.cat([obs, actions], dim=1)
-        return torch.stack([network(inputs) for network in self.networks]).float()
-
-
-class Agent(nn.Module):
-    """The weights and statistics, which are the same in every process."""
-
-    def __init__(self, obs_size: int, critic_obs_size: int, action_size: int, args: Args) -> None:
-        super().__init__()
-        self.policy, self.critics = Policy(obs_size, action_size, args), Critics(critic_obs_size + action_size, args)
-        self.targets = deepcopy(self.critics).requires_grad_(False)
-        self.critic_normaliser = Normaliser(critic_obs_size, args.obs_normalization)
-        self.asymmetric = critic_obs_size > obs_size  # if not, the critics share the actor's statistics
-        self.reward_scaler = RewardScaler(min(abs(args.v_min), abs(args.v_max)))
-        self.support = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.num_atoms), persistent=False)
-
-
-# The maths
-
-
-class Replay:
-    """A ring of [slot, env] on the device. Each observation is stored once, since the critics' holds the actor's."""
-
-    def __init__(self, envs: Envs, args: Args) -> None:
-        widths = {"obs": [envs.critic_obs_size], "next_obs": [envs.critic_obs_size], "actions": [envs.action_size]}
-        self.slots = min(args.buffer_size, args.total_timesteps)
-        self.bytes = self.slots * envs.count * (4 * (2 * envs.critic_obs_size + envs.action_size + 1) + 2)
-        machine.require_memory(self.bytes, "the replay buffer", "--buffer-size or --num-envs", envs.device.index)
-        self.columns = {
-            name: torch.empty(self.slots, envs.count, *widths.get(name, []), dtype=dtype, device=envs.device)
-            for dtype, names in ((torch.float32, [*widths, "rewards"]), (torch.bool, ["terminated", "ended"]))
-            for name in names
-        }
-        self.written = 0
-
-    def add(self, step: dict[str, Tensor]) -> None:
-        for name, column in self.columns.items():
-            column[self.written % self.slots] = step[name]
-        self.written += 1
-
-    def cut(self) -> None:
-        """End every episode at the newest slot, as a time limit would."""
-        self.columns["ended"][(self.written - 1) % self.slots] = True
-
-    def state_dict(self) -> dict[str, Any]:
-        """The filled slots, in pieces, so that restoring them does not hold the buffer twice."""
-        pieces = {name: list(column[: self.written].cpu().chunk(16)) for name, column in self.columns.items()}
-        return {"written": self.written, "pieces": pieces}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.written = state["written"]
-        for name, pieces in state["pieces"].items():
-            end = min(self.written, self.slots)
-            while pieces:
-                self.columns[name][end - len(pieces[-1]) : end] = torch.from_numpy(pieces[-1])
-                end -= len(pieces.pop())
-
-
-def sample_windows(
-    columns: dict[str, Tensor], written: Tensor, uniform: Tensor, full: Tensor, args: Args
-) -> dict[str, Tensor]:
-    """An n-step transition per number in `uniform` [sample, env]. It stops at an episode's end or the newest slot."""
-    (slots, count), offsets = columns["ended"].shape, torch.arange(args.num_steps, device=uniform.device)
-    youngest = torch.where(full, 0, args.num_steps - 1)  # until the ring is full, every window has room for n slots
-    ages = youngest + (uniform.double() * (written.clamp(max=slots) - youngest)).long().flatten()
-    env = torch.arange(count, device=uniform.device).repeat(len(uniform))
-    window = (written - 1 - (ages[:, None] - offsets).clamp(min=0)) % slots  # [sample, n]
-    stops = columns["ended"][window, env[:, None]] | (offsets >= ages[:, None])
-    last_offset = torch.where(stops, offsets, args.num_steps - 1).amin(1)
-    first, last = window[:, 0], (window[:, 0] + last_offset) % slots
-    rewards = torch.where(offsets <= last_offset[:, None], columns["rewards"][window, env[:, None]], 0)
-    no_future = columns["ended" if args.disable_bootstrap else "terminated"][last, env]
-    return {
-        "obs": columns["obs"][first, env],
-        "actions": columns["actions"][first, env],
-        "rewards": (args.gamma**offsets * rewards).sum(1),
-        "discounts": torch.where(no_future, 0, args.gamma ** (last_offset + 1)),
-        "next_obs": columns["next_obs"][last, env],
-    }
-
-
-def project_distribution(probabilities: Tensor, values: Tensor, v_min: float, v_max: float) -> Tensor:
-    """Share each probability between the two atoms around its value (Bellemare et al. 2017). [..., atom]"""
-    atoms = probabilities.shape[-1]
-    position = ((values - v_min) * ((atoms - 1) / (v_max - v_min))).clamp(0, atoms - 1).expand_as(probabilities)
-    below = position.floor().clamp(max=atoms - 2)
-    upper_share = probabilities * (position - below)
-    projected = torch.zeros_like(probabilities).scatter_add(-1, below.long(), probabilities - upper_share)
-    return projected.scatter_add(-1, below.long() + 1, upper_share)
-
-
-def critic_loss(agent: Agent, batch: dict[str, Tensor], noise: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """The sum of the critics' cross-entropies, and the mean of the first target for each sample."""
-    with torch.no_grad():
-        noise = (args.policy_noise * noise).clamp(-args.noise_clip, args.noise_clip)
-        next_actions = (agent.policy.actor(batch["next_obs"]) + noise).clamp(-1, 1)  # there is no target actor
-        probabilities = agent.targets(batch["next_critic_obs"], next_actions).softmax(-1)
-        values = (batch["rewards"][:, None] + batch["discounts"][:, None] * agent.support).clamp(args.v_min, args.v_max)
-        means = (probabilities * values).sum(-1, keepdim=True)  # projection keeps them
-        if args.use_cdq:
-            probabilities = torch.where(means[0] < means[1], probabilities[0], probabilities[1])
-        targets = project_distribution(probabilities, values, args.v_min, args.v_max)
-    log_probabilities = agent.critics(batch["critic_obs"], batch["actions"]).log_softmax(-1)
-    return -(targets * log_probabilities).sum(-1).mean(-1).sum(), means[0]
-
-
-def actor_loss(agent: Agent, batch: dict[str, Tensor], args: Args) -> Tensor:
-    before_tanh = agent.policy.actor[:-1](batch["obs"]).float()
-    values = (agent.critics(batch["critic_obs"], before_tanh.tanh()).softmax(-1) * agent.support).sum(-1)
-    values = torch.minimum(values[0], values[1]) if args.use_cdq else values.mean(0)
-    return (args.saturation_penalty * before_tanh.square().sum(-1) - values).mean()
-
-
-def cosine(start: float, end: float, progress: float) -> float:
-    return end + (start - end) * (1 + math.cos(math.pi * progress)) / 2
-
-
-class AdamW(nn.Module):
-    """AdamW (Loshchilov and Hutter 2019) with clipping and fp16's loss scaling. It compiles into the loss's graph."""
-
-    def __init__(self, network: nn.Module) -> None:
-        super().__init__()
-        self.first, self.second = (
-            nn.ParameterList(nn.Parameter(torch.zeros_like(p), requires_grad=False) for p in network.parameters())
-            for _ in range(2)
-        )
-        self.steps, self.lr = nn.Buffer(torch.zeros((), dtype=torch.int64)), nn.Buffer(torch.zeros(()))
-        self.loss_scale = nn.Buffer(torch.tensor(2.0**16))
-
-    def minimise(self, loss: Tensor, network: nn.Module, args: Args, scaled: bool = False) -> Tensor:
-        """Take one step, and return the gradient's norm. A scaled step that overflows changes only the scale."""
-        parameters = list(network.parameters())
-        grads = distributed.average(list(torch.autograd.grad(loss * self.loss_scale if scaled else loss, parameters)))
-        with torch.no_grad():
-            grads = [grad / self.loss_scale for grad in grads] if scaled else grads
-            norm = torch.stack([grad.square().sum() for grad in grads]).sum().sqrt()
-            if args.use_grad_norm_clipping and args.max_grad_norm:
-                grads = [grad * (args.max_grad_norm / (norm + 1e-6)).clamp(max=1) for grad in grads]
-            go: Any = norm.isfinite() if scaled else 1
-            if scaled:  # the scale halves on an overflow, and doubles over 2000 steps without one
-                self.loss_scale.mul_(torch.where(go, 2 ** (1 / 2000), 0.5))
-                grads = [torch.where(go, grad, 0) for grad in grads]
-            self.steps.add_(go)
-            lr, steps = self.lr * go, self.steps.clamp(min=1)
-            step_size, second_correction = lr / (1 - 0.9**steps), 1 / (1 - 0.999**steps)
-            for parameter, grad, first, second in zip(parameters, grads, self.first, self.second, strict=True):
-                first.lerp_(grad, go * (1 - 0.9))
-                second.lerp_(grad.square(), go * (1 - 0.999))
-                parameter.mul_(1 - lr * args.weight_decay)
-                parameter.sub_(step_size * first / ((second * second_correction).sqrt() + 1e-8))
-        return norm
-
-
-# Training. These four functions are what is compiled. Random numbers come in as arguments, so that compiled and eager
-# runs use the same ones.
-
-
-def precision(args: Args, like: Tensor) -> torch.autocast:
-    dtype = torch.bfloat16 if args.amp_dtype == "bf16" else torch.float16
-    return torch.autocast(like.device.type, dtype, enabled=args.amp and like.is_cuda)
-
-
-@torch.no_grad()
-def act(policy: Policy, obs: Tensor, noise: Tensor, args: Args) -> Tensor:
-    policy.normaliser.update(obs[:, : policy.obs_size])
-    with precision(args, obs):
-        return policy(obs[:, : policy.obs_size]) + noise
-
-
-@torch.no_grad()
-def make_batch(
-    agent: Agent, columns: dict[str, Tensor], written: Tensor, uniform: Tensor, full: Tensor, args: Args
-) -> dict[str, Tensor]:
-    """Sample, add the observations to the statistics, and normalise."""
-    batch = sample_windows(columns, written, uniform, full, args)
-    raw = torch.cat([batch["obs"], batch["next_obs"]])
-    agent.policy.normaliser.update(raw[:, : agent.policy.obs_size])
-    seen = critic_seen = agent.policy.normaliser(raw[:, : agent.policy.obs_size])
-    if agent.asymmetric:
-        agent.critic_normaliser.update(raw)
-        critic_seen = agent.critic_normaliser(raw)
-    batch["obs"], batch["next_obs"] = seen.chunk(2)
-    batch["critic_obs"], batch["next_critic_obs"] = critic_seen.chunk(2)
-    batch["raw_rewards"] = batch["rewards"]
-    return batch | {"rewards": agent.reward_scaler(batch["rewards"])} if args.reward_normalization else batch
-
-
-CRITIC_METRICS = ("qf_loss", "qf_max", "qf_min", "critic_grad_norm", "buffer_rewards")
-ACTOR_METRICS = ("actor_loss", "actor_grad_norm")
-
-
-def critic_step(agent: Agent, optimiser: AdamW, batch: dict[str, Tensor], noise: Tensor, args: Args) -> Tensor:
-    with precision(args, noise):
-        loss, means = critic_loss(agent, batch, noise, args)
-    norm = optimiser.minimise(loss, agent.critics, args, args.amp and args.amp_dtype == "fp16" and loss.is_cuda)
-    with torch.no_grad():
-        for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
-            target.lerp_(online, args.tau)
-    return torch.stack([loss.detach(), means.max(), means.min(), norm, batch["raw_rewards"].mean()])
-
-
-def actor_step(agent: Agent, optimiser: AdamW, batch: dict[str, Tensor], args: Args) -> Tensor:
-    with precision(args, batch["obs"]):
-        loss = actor_loss(agent, batch, args)
-    norm = optimiser.minimise(loss, agent.policy, args, args.amp and args.amp_dtype == "fp16" and loss.is_cuda)
-    return torch.stack([loss.detach(), norm])
-
-
-class Learner:
-    """One process's share of a run: the two halves of an iteration, and all that a checkpoint holds."""
-
-    def __init__(self, args: Args, device: torch.device) -> None:
-        self.args, self.device, self.envs = args, device, Envs(args, device, training=True)
-        self.replay = Replay(self.envs, args)
-        torch.manual_seed(int(np.random.SeedSequence([args.seed, distributed.rank()]).generate_state(1)[0]))
-        self.agent = Agent(self.envs.obs_size, self.envs.critic_obs_size, self.envs.action_size, args)
-        self.critic_adam, self.actor_adam = AdamW(self.agent.critics), AdamW(self.agent.policy)
-        self.modules = nn.ModuleDict({"agent": self.agent, "critic": self.critic_adam, "actor": self.actor_adam})
-        distributed.copy_from_rank_zero(self.modules.to(device))
-        self.noise_scales, self.discounted_returns = self.draw_noise_scales(), torch.zeros(args.num_envs, device=device)
-        self.iteration, self.updates, self.refill = 0, 0, 0
-        self.metrics: dict[tuple[str, ...], Tensor] = {}
-        self.compiled = args.compile and machine.can_compile()
-
-        def compiled(function: Any, mode: str) -> Any:
-            return machine.compile_torch(function, device.type == "cuda", mode) if self.compiled else function
-
-        self.act, self.make_batch = compiled(act, "default"), compiled(make_batch, "default")
-        self.critic_step, self.actor_step = (compiled(step, args.compile_mode) for step in (critic_step, actor_step))
-
-    def draw_noise_scales(self) -> Tensor:
-        return torch.empty(self.args.num_envs, 1, device=self.device).uniform_(self.args.std_min, self.args.std_max)
-
-    def collect(self) -> dict[str, Tensor]:
-        """One step of every env, into the replay buffer."""
-        noise = self.noise_scales * torch.randn(self.envs.count, self.envs.action_size, device=self.device)
-        step = self.envs.step(self.act(self.agent.policy, self.envs.obs, noise, self.args))
-        self.replay.add(step)
-        self.noise_scales = torch.where(step["ended"][:, None], self.draw_noise_scales(), self.noise_scales)
-        if self.args.reward_normalization:
-            self.agent.reward_scaler.update(returns := self.args.gamma * self.discounted_returns + step["rewards"])
-            self.discounted_returns = torch.where(step["ended"], 0, returns)
-        return step
-
-    def sample(self) -> dict[str, Tensor]:
-        uniform = torch.rand(max(1, self.args.batch_size // self.envs.count), self.envs.count, device=self.device)
-        written = torch.full((), self.replay.written, device=self.device)
-        return self.make_batch(
-            self.agent, self.replay.columns, written, uniform, written >= self.args.buffer_size, self.args
-        )
-
-    def update(self, batch: dict[str, Tensor]) -> None:
-        args, noise = self.args, torch.randn_like(batch["actions"])
-        self.updates += 1  # below, .clone() because a CUDA graph reuses its output
-        self.metrics[CRITIC_METRICS] = self.critic_step(self.agent, self.critic_adam, batch, noise, args).clone()
-        if self.updates % args.policy_frequency == 0:
-            self.metrics[ACTOR_METRICS] = self.actor_step(self.agent, self.actor_adam, batch, args).clone()
-
-    def iterate(self) -> dict[str, Tensor]:
-        """Collect and learn. On a GPU nothing in here waits for a result."""
-        args, step, progress = self.args, self.collect(), self.iteration / self.args.total_timesteps
-        self.critic_adam.lr.fill_(cosine(args.critic_learning_rate, args.critic_learning_rate_end, progress))
-        self.actor_adam.lr.fill_(cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress))
-        if self.iteration > args.learning_starts and self.replay.written >= args.num_steps:
-            for _ in range(args.num_updates):
-                self.update(self.sample())
-        self.iteration += 1
-        return step
-
-    def read_metrics(self) -> dict[str, float]:
-        """The latest metrics under their published names. Stops the run if it has diverged."""
-        metrics = {k: x for names, values in self.metrics.items() for k, x in zip(names, values.tolist(), strict=True)}
-        finite = torch.stack([x.isfinite().all() for x in self.agent.state_dict().values()]).all()
-        require(finite, "the loss is no longer finite; the last good checkpoint is kept. Try lower learning rates")
-        return metrics | {"critic_lr": self.critic_adam.lr.item(), "actor_lr": self.actor_adam.lr.item()}
-
-    def state_dict(self) -> dict[str, Any]:
-        """Complete on rank 0, which gathers what each process has of its own."""
-        rng = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else torch.get_rng_state()
-        own: dict[str, Any] = {"envs": self.envs.state_dict(), "rng": {self.device.type: rng}}
-        own |= {"noise_scales": self.noise_scales.cpu(), "discounted_returns": self.discounted_returns.cpu()}
-        keep = self.args.save_replay or self.replay.bytes * distributed.size() <= 2e9
-        own["replay"] = self.replay.state_dict() if keep else None
-        counters = {"iteration": self.iteration, "updates": self.updates}
-        counters["refill"] = max(self.refill, min(self.replay.written, self.replay.slots))
-        return {"modules": self.modules.state_dict(), "counters": counters, "ranks": distributed.gather(own)}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        count = len(saved["ranks"])
-        require(count == distributed.size(), f"--resume: this run needs torchrun --nproc-per-node {count}")
-        own = saved["ranks"][distributed.rank()]
-        load_weights(self.modules, saved["modules"])
-        vars(self).update(saved["counters"])
-        self.noise_scales.copy_(torch.from_numpy(own["noise_scales"]))
-        if (rng := own["rng"].get(self.device.type)) is not None:
-            (torch.cuda if self.device.type == "cuda" else torch).set_rng_state(torch.from_numpy(rng))
-        if own["replay"]:
-            self.replay.restore(own["replay"])
-        self.envs.start()  # whatever is drawn once per run comes out the same again
-        if self.envs.restore(own["envs"]):
-            self.discounted_returns.copy_(torch.from_numpy(own["discounted_returns"]))
-        else:
-            print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
-            self.envs.start(epoch=self.iteration)
-            self.replay.cut()
-
-
-def load_weights(module: nn.Module, arrays: dict[str, np.ndarray], prefix: str = "") -> None:
-    names = [name for name in arrays if name.startswith(prefix)]
-    module.load_state_dict({name.removeprefix(prefix): torch.from_numpy(arrays[name]) for name in names})
-
-
-def warm_start(agent: Agent, folder: str, args: Args) -> None:
-    """Take another run's weights and normalisers."""
-    config = run_folder.read_config(Path(folder), "--checkpoint-path")
-    require(config["algorithm"] == ALGORITHM, f"--checkpoint-path {folder} was written by {config['script']}")
-    for name in ("agent", "critic_hidden_dim", "actor_hidden_dim", "num_atoms", "v_min", "v_max", "obs_normalization"):
-        require(
-            config["args"][name] == getattr(args, name),
-            f"--checkpoint-path needs {cli.flag(name)} {config['args'][name]}",
-        )
-    with run_folder.restoring(folder, "checkpoint") as saved:
-        load_weights(agent, saved["modules"], "agent.")
-
-
-def prepare(args: Args) -> torch.device:
-    """Check whatever would otherwise fail only once the work is done, and choose the device."""
-    args.check()
-    require(not (args.render and args.capture_video), "give --render or --capture-video, not both")
-    filming = args.capture_video or bool(args.render_interval and not args.evaluate)
-    machine.choose_gl(filming, args.render)
-    if args.export_onnx:
-        export.require_onnx()
-    device = distributed.choose_device(args.cuda, args.device_rank)
-    playground.jax_device(device.index)
-    playground.registry_for(args.task)
-    if filming or args.render:
-        require(
-            not args.evaluate or args.env_backend != "envpool", "--render and --capture-video need --env-backend jax"
-        )
-    if filming:
-        screen.check_rendering(make_task(Variant(args.task), "jax", 1).mj_model)
-    torch.set_num_threads(machine.cores())
-    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    return device
-
-
-def train(args: Args) -> Path | None:
-    """Train, or continue `args.resume`, and return the run folder. Under torchrun, only rank 0 has one."""
-    device = prepare(args)
-    with distributed.joined(device):
-        if device.type == "cpu" and args.batch_size * args.critic_hidden_dim**2 > 4e9:
-            print("warning: on a CPU these sizes take seconds per update. Use --preset fast.", file=sys.stderr)
-        learner = Learner(args, device)
-        eval_envs = Envs(args, device, training=False) if args.eval_episodes != 0 else None
-        if args.resume:
-            with run_folder.restoring(args.resume, "checkpoint") as saved:
-                learner.restore(saved)
-            del saved
-        else:
-            if args.checkpoint_path:
-                warm_start(learner.agent, args.checkpoint_path, args)
-            learner.envs.start()
-        setup: dict[str, Any] = {"device": str(device), "jax_device": str(playground.jax_device(device.index))}
-        setup |= {"backend": learner.envs.backend, "compiled": learner.compiled, "processes": distributed.size()}
-        setup |= {"time_limit": learner.envs.time_limit, "replay_gb": float(f"{learner.replay.bytes / 1e9:.3g}")}
-        total = args.total_timesteps * args.num_envs * distributed.size()
-        with distributed.on_rank_zero(run_folder.open_run(args, ALGORITHM, __file__, total, **setup)) as run:
-            learn(learner, eval_envs, run, args)
-        return run.folder if run else None
-
-
-def learn(learner: Learner, eval_envs: Envs | None, run: run_folder.Run | None, args: Args) -> None:
-    """The loop. Every process takes the same branches, since most of them exchange something."""
-    per_iteration, policy = args.num_envs * distributed.size(), learner.agent.policy
-    unlogged: list[Tensor] = []  # [ended, return, length] of each step, left on the device until it is time to log
-    timed_from: tuple[int, float] | None = None
-    overflowed = False
-
-    def due(interval: int) -> bool:
-        return interval > 0 and learner.iteration % interval == 0
-
-    def stopping() -> bool:
-        return distributed.anyone(run and run.stop_signal)
-
-    def log_episodes() -> None:
-        ranks = distributed.gather(torch.stack(unlogged).cpu()) if unlogged else []
-        if run and ranks:
-            ended, returns, lengths = torch.cat(ranks, dim=2).transpose(0, 1).flatten(1)  # in order of transition
-            for i in ended.nonzero().flatten().tolist():
-                step = learner.iteration * per_iteration - len(ended) + i + 1
-                run.logger.episode(step, returns[i].item(), int(lengths[i]))
-        unlogged.clear()
-
-    def log(values: dict[str, float]) -> None:
-        log_episodes()
-        if run:
-            run.logger.scalars(learner.iteration * per_iteration, values)
-
-    def save() -> None:
-        log_episodes()
-        learner.read_metrics()
-        state = learner.state_dict() if args.save_model else {}
-        if run:
-            run.save(learner.iteration * per_iteration, state, policy.state_dict())
-
-    def log_evaluation(film: bool) -> float | None:
-        if not eval_envs:
-            return None
-        video = run.folder / "videos" / f"step-{learner.iteration * per_iteration}.mp4" if run and film else None
-        score, length = (distributed.reduce(play(policy, eval_envs, args, video).mean(1)) / distributed.size()).tolist()
-        log({"eval/episodic_return": score, "eval_avg_return": score, "eval_avg_length": length})
-        return float(score)
-
-    if learner.replay.written < learner.refill:
-        print(
-            f"The replay buffer was not saved (see --save-replay): refilling it with {learner.refill} uncounted steps."
-        )
-        while learner.replay.written < learner.refill and not stopping():
-            learner.collect()
-    if not args.resume:
-        save()
-    while learner.iteration < args.total_timesteps and not stopping():
-        step = learner.iterate()
-        unlogged.append(torch.stack([step["ended"] & learner.envs.scored, step["returns"], step["lengths"]]))
-        last = learner.iteration == args.total_timesteps
-        if not timed_from and learner.metrics and learner.iteration > args.learning_starts + args.measure_burnin:
-            timed_from = learner.iteration, time.monotonic()
-        if due(100) or last:
-            metrics = learner.read_metrics() | {"env_rewards": step["rewards"].mean().item()}
-            metrics["frame"] = learner.iteration * per_iteration
-            metrics["charts/nonfinite_resets"] = distributed.reduce(learner.envs.nonfinite_resets).item()
-            if learner.envs.backend == "warp":
-                metrics["charts/overflows"] = learner.envs.sim.overflows()
-                if metrics["charts/overflows"] and not overflowed:
-                    overflowed = True
-                    print("warning: Warp ran out of room for contacts; see charts/overflows.", file=sys.stderr)
-            if timed_from:
-                metrics["speed"] = (learner.iteration - timed_from[0]) / (time.monotonic() - timed_from[1])
-            log(metrics | {"charts/SPS": int(metrics["frame"] / run.logger.seconds()) if run else 0})
-        if run and (timed_from or last):
-            run.logger.progress(learner.iteration * per_iteration)
-        if (due(args.eval_interval) or due(args.render_interval)) and not last:
-            log_evaluation(args.capture_video or due(args.render_interval))
-        if due(args.save_interval) and not last:
-            save()
-    save()
-    if learner.iteration == args.total_timesteps:
-        eval_return = log_evaluation(args.capture_video or args.render_interval > 0)
-        if run:
-            if args.export_onnx:
-                export_onnx(policy, run.folder)
-            print(json.dumps(run.finish(learner.iteration * per_iteration, eval_return)))
-
-
-@torch.no_grad()
-def play(policy: Policy, envs: Envs, args: Args, video: Path | None = None) -> Tensor:
-    """[returns, lengths] without noise, with frozen statistics. Each round counts the first episode of each env."""
-    episodes, rounds = args.eval_episodes or envs.count, []
-    view: Any = nullcontext()
-    if video or args.render:
-        model, dt = envs.sim.task.mj_model, envs.sim.task.dt * envs.sim.repeat
-        view = screen.filming(model, dt, video) if video else screen.window(model, dt)
-    with view as show:
-        for epoch in range(math.ceil(episodes / envs.count)):
-            envs.start(epoch)
-            results = torch.zeros(2, envs.count, device=envs.device)  # a length of 0 marks an unfinished episode
-            while not results[1].all():
-                if show and not results[1, 0]:
-                    show(envs.sim.pose())
-                step = envs.step(policy(envs.obs[:, : policy.obs_size]))
-                first_end = step["ended"] & (results[1] == 0)
-                results = torch.where(first_end, torch.stack([step["returns"], step["lengths"]]), results)
-            rounds.append(results)
-    return torch.cat(rounds, dim=1)[:, :episodes].cpu().double()
-
-
-def export_onnx(policy: Policy, folder: Path) -> None:
-    policy = deepcopy(policy).cpu()
-    mean, std = policy.normaliser.mean.numpy(), policy.normaliser.var.sqrt().numpy()
-    export.write_onnx(policy, np.random.default_rng(0).normal(mean, std, (64, len(mean))), folder / "policy.onnx")
-
-
-def evaluate(args: Args) -> dict[str, float]:
-    """Play the policy saved in `args.evaluate`."""
-    device, folder = prepare(args), Path(str(args.evaluate))
-    with run_folder.restoring(str(folder), "policy") as saved:
-        envs = Envs(replace(args, num_eval_envs=1) if args.render else args, device, training=False)
-        load_weights(policy := Policy(envs.obs_size, envs.action_size, args), saved)
-    if args.export_onnx:
-        export_onnx(policy, folder)
-    returns = play(policy.to(device), envs, args, folder / "videos/eval.mp4" if args.capture_video else None)[0].numpy()
-    return {"eval_return": float(np.mean(returns)), "eval_return_std": float(np.std(returns)), "episodes": len(returns)}
-
+__getattr__ = compat.released_names("fasttd3", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
-    with short_errors():
-        arguments = parse_args()
-        if arguments.evaluate:
-            print(json.dumps(evaluate(arguments)))
-        else:
-            train(arguments)
+    cli.main(parse_args, train, evaluate)

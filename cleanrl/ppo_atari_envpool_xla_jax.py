@@ -8,20 +8,18 @@ Departures from CleanRL's script: EnvPool's reset step, which is no transition, 
 bootstraps from the true last observation; each game is logged once; --clip-vloss works, and is off by default.
 """
 
-import difflib
-import json
 import math
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from cleanrl_utils import cli, export, machine, run_folder, screen
-from cleanrl_utils.errors import importing, require, short_errors
+from cleanrl_utils import cli, compat, evaluation, flags, machine
+from cleanrl_utils.errors import importing, require
+from cleanrl_utils.training import Run
 
 with importing("jax"):
     import jax
@@ -31,6 +29,8 @@ with importing("jax"):
     from jax import Array
 
     from cleanrl_utils import jax_setup
+    from cleanrl_utils.envs import atari
+    from cleanrl_utils.envs.atari import Games, start_games, step_games
 
 ALGORITHM = "ppo_atari"  # a run folder opens only in a script with the same value
 
@@ -39,17 +39,17 @@ ALGORITHM = "ppo_atari"  # a run folder opens only in a script with the same val
 class Args:
     env_id: str = "Breakout-v5"  # an Atari game, as EnvPool names it
     preset: Literal["fast"] | None = None  # a run short enough for a CPU
-    total_timesteps: int = 10_000_000  # steps of 4 frames over all envs, rounded down to whole iterations
-    seed: int = 1  # seed of the weights, the actions and the games
+    total_timesteps: flags.Steps = 10_000_000  # steps of 4 frames over all envs, rounded down to whole iterations
+    seed: flags.Natural = 1  # seed of the weights, the actions and the games
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
-    eval_episodes: int = 10  # whole games per evaluation; 0 turns evaluation off
+    eval_episodes: Annotated[int, flags.Range(0, 4096)] = 10  # whole games per evaluation; 0 turns evaluation off
     eval_sampling: bool = False  # sample the actions in evaluation, as in training, rather than take the likeliest
-    eval_interval: int = 0  # steps between evaluations; 0 evaluates only at the end
-    checkpoint_interval: int = 100_000  # steps between checkpoints; 0 saves only on stopping
+    eval_interval: flags.Natural = 0  # steps between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 100_000  # steps between checkpoints; 0 saves only on stopping
     save_model: bool = True  # write the policy and the checkpoint
     capture_video: bool = False  # film the first game of each evaluation, in colour
     track: bool = False  # mirror the log to Weights & Biases
@@ -59,42 +59,34 @@ class Args:
     compile: bool = True  # compile the rollout and the minibatch step; turn off to use a debugger
     torch_deterministic: bool = True  # keep XLA from choosing GPU kernels that do not repeat their results
 
-    max_episode_steps: int = 108_000  # time limit of a game, as in the published runs; EnvPool's own is now 27,000
-    repeat_action_probability: float = 0.0  # sticky actions; ALE's own v5 ids have 0.25
+    max_episode_steps: Annotated[int, flags.Range(1, 2**31 - 2)] = 108_000  # as published; EnvPool's is 27,000
+    repeat_action_probability: flags.Fraction = 0.0  # sticky actions; ALE's own v5 ids have 0.25
     mask_reset_steps: bool = True  # leave EnvPool's reset steps out of the loss
     bootstrap_time_limits: bool = True  # do not treat the time limit as the end of the game
-    num_envs: int = 8  # envs stepped side by side
-    num_steps: int = 128  # steps per env in each iteration
-    learning_rate: float = 2.5e-4  # Adam's step size
+    num_envs: flags.EnvCount = 8  # envs stepped side by side
+    num_steps: flags.Count = 128  # steps per env in each iteration
+
+    learning_rate: flags.Positive = 2.5e-4  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to zero
-    gamma: float = 0.99  # discount factor
-    gae_lambda: float = 0.95  # trace decay of generalised advantage estimation
-    num_minibatches: int = 4  # minibatches per epoch
-    update_epochs: int = 4  # passes over each batch
+    gamma: flags.Fraction = 0.99  # discount factor
+    gae_lambda: flags.Fraction = 0.95  # trace decay of generalised advantage estimation
+    num_minibatches: flags.Count = 4  # minibatches per epoch
+    update_epochs: flags.Count = 4  # passes over each batch
     norm_adv: bool = True  # standardise the advantages in each minibatch
-    clip_coef: float = 0.1  # how far the probability ratio, and the value, may move before clipping
+    clip_coef: flags.Positive = 0.1  # how far the probability ratio, and the value, may move before clipping
     clip_vloss: bool = False  # clip the value loss too
     ent_coef: float = 0.01  # weight of the entropy bonus
-    vf_coef: float = 0.5  # weight of the value loss
-    max_grad_norm: float = 0.5  # limit on the gradient's norm
-    target_kl: float | None = None  # skip the remaining epochs once approx_kl exceeds this
+    vf_coef: flags.NonNegative = 0.5  # weight of the value loss
+    max_grad_norm: flags.Positive = 0.5  # limit on the gradient's norm
+    target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
 
-    batch_size: int = 0  # always recomputed: num_envs * num_steps
-    minibatch_size: int = 0  # always recomputed: batch_size // num_minibatches
-    num_iterations: int = 0  # always recomputed: total_timesteps // batch_size
+    batch_size: flags.Natural = 0  # always recomputed: num_envs * num_steps
+    minibatch_size: flags.Natural = 0  # always recomputed: batch_size // num_minibatches
+    num_iterations: flags.Natural = 0  # always recomputed: total_timesteps // batch_size
 
     def check(self) -> None:
         """Refuse impossible values, and fill in the derived sizes."""
-        counts = ("num_envs", "num_steps", "num_minibatches", "update_epochs", "max_episode_steps")
-        for name in (*counts, "learning_rate", "clip_coef", "max_grad_norm", "target_kl"):
-            require(getattr(self, name) is None or getattr(self, name) > 0, f"{cli.flag(name)} must be above 0")
-        for name in ("seed", "eval_episodes", "eval_interval", "checkpoint_interval", "vf_coef"):
-            require(getattr(self, name) >= 0, f"{cli.flag(name)} must be 0 or more")
-        for name in ("gamma", "gae_lambda", "repeat_action_probability"):
-            require(0 <= getattr(self, name) <= 1, f"{cli.flag(name)} must be from 0 to 1")
-        require(self.max_episode_steps < 2**31 - 1, "--max-episode-steps must be below 2**31 - 1")
-        require(self.eval_episodes or not (self.evaluate or self.capture_video), "--eval-episodes must be above 0")
-        require(not (self.render and self.capture_video), "give --render or --capture-video, not both")
+        flags.check(self)
         self.batch_size = self.num_envs * self.num_steps
         self.minibatch_size = self.batch_size // self.num_minibatches
         self.num_iterations = self.total_timesteps // self.batch_size
@@ -103,71 +95,17 @@ class Args:
         require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
 
 
-FAST = {"total_timesteps": 400_000, "anneal_lr": False}  # the published update, for a shorter run
-
-
-def presets(args: Args) -> cli.Presets:
-    """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
-
-
-def parse_args(argv: list[str] | None = None) -> Args:
-    return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
-
-
-# Environments. A lost life ends an episode but not the game. The step after an episode's end ignores its action and
-# returns the next start.
-
-
 def make_pool(args: Args, count: int, *entropy: int, **options: Any) -> Any:
-    """`count` emulators, with seeds of their own for each run and `entropy`."""
-    import envpool
-
-    games = [name for name, spec in envpool.registration.registry.specs.items() if spec[0] == "envpool.atari"]
-    close = difflib.get_close_matches(args.env_id, games, cutoff=0.5) or ["Breakout-v5"]
-    require(args.env_id in games, f"--env-id {args.env_id} is not one of EnvPool's games; try {', '.join(close)}")
-    return envpool.make_gymnasium(
+    """`count` emulators, with seeds of their own for each run and `entropy`. Scores are of whole, unclipped games."""
+    return atari.make(
         args.env_id,
-        num_envs=count,
-        num_threads=min(count, machine.cores()),
-        env_seed=(np.random.SeedSequence([args.seed, *entropy]).generate_state(count) >> 1).tolist(),
+        seeds=(np.random.SeedSequence([args.seed, *entropy]).generate_state(count) >> 1).tolist(),
         episodic_life=True,
         reward_clip=True,
         max_episode_steps=args.max_episode_steps,
         repeat_action_probability=args.repeat_action_probability,
         **options,
     )
-
-
-class Games(NamedTuple):
-    """What one step hands to the next."""
-
-    handle: Array  # EnvPool's; passing it along keeps the steps in order
-    obs: Array  # uint8 [env, 4, 84, 84]
-    ended: Array  # the next step of these envs is a reset
-    lives: Array
-    scores: Array  # of the game so far, unclipped
-    lengths: Array
-
-
-def start_games(pool: Any) -> tuple[Games, Any]:
-    """The first observations, and the pool's step function for compiled code."""
-    (obs, info), (handle, _, _, pool_step) = pool.reset(), pool.xla()
-    zeros = partial(np.zeros, len(pool))
-    arrays: Any = handle, obs, zeros(bool), info["lives"], zeros(np.float32), zeros(np.int32)
-    return Games(*arrays), pool_step
-
-
-def step_games(games: Games, actions: Array, pool_step: Any) -> tuple[Games, dict[str, Array]]:
-    handle, (obs, rewards, terminated, truncated, info) = pool_step(games.handle, actions)
-    game_over, real = info["terminated"] > 0, ~games.ended
-    scores, lengths = games.scores + info["reward"], games.lengths + real
-    finished = real & (game_over | truncated)
-    step = {"rewards": rewards, "ended": terminated | truncated, "real": real}
-    step["timed_out"] = truncated & ~game_over & (info["lives"] >= games.lives)
-    step |= {"finished": finished, "scores": scores, "lengths": lengths}
-    scores, lengths = jnp.where(finished, 0, scores), jnp.where(finished, 0, lengths)
-    return Games(handle, obs, step["ended"], info["lives"], scores, lengths), step
 
 
 # Networks
@@ -186,8 +124,10 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
         blocks = y.shape[1] // stride
         return y.reshape(len(y), blocks, stride, blocks, -1).swapaxes(2, 3).reshape(len(y), blocks, blocks, -1)
 
-    x, filters = fold(x), fold(kernel.transpose(3, 0, 1, 2))
-    shifts, size = range(filters.shape[1]), x.shape[1] - filters.shape[1] + 1
+    x = fold(x)
+    filters = fold(kernel.transpose(3, 0, 1, 2))
+    shifts = range(filters.shape[1])
+    size = x.shape[1] - filters.shape[1] + 1
     windows = jnp.concatenate([x[:, i : i + size, j : j + size] for i in shifts for j in shifts], axis=-1)
     return windows @ filters.reshape(len(filters), -1).T
 
@@ -199,13 +139,15 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, frames: Array) -> tuple[Array, Array]:
-        orthogonal, x = nn.initializers.orthogonal, frames.transpose(0, 2, 3, 1) / 255
+        orthogonal = nn.initializers.orthogonal
+        x = frames.transpose(0, 2, 3, 1) / 255
         for layer, (filters, size, stride) in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)]):
             kernel = self.param(f"kernel_{layer}", orthogonal(math.sqrt(2)), (size, size, x.shape[-1], filters))
             x = nn.relu(convolve(x, kernel, stride) + self.param(f"bias_{layer}", nn.initializers.zeros, (filters,)))
         x = nn.relu(nn.Dense(512, kernel_init=orthogonal(math.sqrt(2)))(x.reshape(len(x), -1)))
-        logits, values = nn.Dense(self.actions, kernel_init=orthogonal(0.01)), nn.Dense(1, kernel_init=orthogonal(1))
-        return logits(x), values(x).squeeze(-1)
+        logits = nn.Dense(self.actions, kernel_init=orthogonal(0.01))(x)
+        values = nn.Dense(1, kernel_init=orthogonal(1))(x)
+        return logits, values.squeeze(-1)
 
 
 class Agent(NamedTuple):
@@ -225,8 +167,53 @@ def initial_agent(key: Array, network: Any, args: Args) -> Agent:
 
 # The maths
 
-METRICS = ("loss", "policy_loss", "value_loss", "entropy", "approx_kl")
-DIVERGED = "the loss is no longer finite; the last good checkpoint is kept. Try a lower --learning-rate"
+
+class Batch(TypedDict):
+    obs: Array  # uint8 [sample, 4, 84, 84]
+    actions: Array  # [sample], as is the rest
+    log_probs: Array
+    values: Array
+    advantages: Array
+    returns: Array
+    counts: Array  # false for a reset step, which is no transition
+
+
+def log_probability(logits: Array, actions: Array) -> Array:
+    return jnp.take_along_axis(nn.log_softmax(logits), actions[:, None], axis=1).squeeze(1)
+
+
+def compute_loss(params: Any, batch: Batch, network: Any, args: Args) -> tuple[Array, dict[str, Array]]:
+    """The loss on a minibatch, and metrics, each of which is logged as losses/<name>. Means are of what counts."""
+
+    def mean(x: Array) -> Array:
+        return jnp.where(batch["counts"], x, 0).sum() / batch["counts"].sum().clip(min=1)
+
+    logits, values = network.apply(params, batch["obs"])
+    log_ratio = jnp.where(batch["counts"], log_probability(logits, batch["actions"]) - batch["log_probs"], 0)
+    ratio = jnp.exp(log_ratio)
+    advantages = batch["advantages"]
+    if args.norm_adv:
+        centred = advantages - mean(advantages)
+        advantages = centred / (jnp.sqrt(mean(jnp.square(centred))) + 1e-8)
+    clipped_ratio = ratio.clip(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -mean(jnp.minimum(ratio * advantages, clipped_ratio * advantages))
+
+    errors = jnp.square(values - batch["returns"])
+    if args.clip_vloss:
+        clipped_values = batch["values"] + (values - batch["values"]).clip(-args.clip_coef, args.clip_coef)
+        errors = jnp.maximum(errors, jnp.square(clipped_values - batch["returns"]))
+    value_loss = 0.5 * mean(errors)
+
+    entropy = mean(-(nn.softmax(logits) * nn.log_softmax(logits)).sum(-1))
+    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss
+    metrics = {
+        "loss": loss,
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "approx_kl": mean(ratio - 1 - log_ratio),
+    }
+    return loss, metrics
 
 
 def compute_gae(
@@ -243,37 +230,7 @@ def compute_gae(
     return jax.lax.scan(back, jnp.zeros_like(deltas[0]), (deltas, ended), reverse=True)[1]
 
 
-def log_probability(logits: Array, actions: Array) -> Array:
-    return jnp.take_along_axis(nn.log_softmax(logits), actions[:, None], axis=1).squeeze(1)
-
-
-def ppo_loss(params: Any, batch: dict[str, Array], network: Any, args: Args) -> tuple[Array, Array]:
-    """The loss on a minibatch, and the METRICS. Every mean is over the samples that count."""
-
-    def mean(x: Array) -> Array:
-        return jnp.where(batch["counts"], x, 0).sum() / batch["counts"].sum().clip(min=1)
-
-    logits, values = network.apply(params, batch["obs"])
-    log_ratio = jnp.where(batch["counts"], log_probability(logits, batch["actions"]) - batch["log_probs"], 0)
-    ratio, advantages = jnp.exp(log_ratio), batch["advantages"]
-    if args.norm_adv:
-        centred = advantages - mean(advantages)
-        advantages = centred / (jnp.sqrt(mean(jnp.square(centred))) + 1e-8)
-    clipped_ratio = ratio.clip(1 - args.clip_coef, 1 + args.clip_coef)
-    policy_loss = -mean(jnp.minimum(ratio * advantages, clipped_ratio * advantages))
-
-    errors = jnp.square(values - batch["returns"])
-    if args.clip_vloss:
-        clipped_values = batch["values"] + (values - batch["values"]).clip(-args.clip_coef, args.clip_coef)
-        errors = jnp.maximum(errors, jnp.square(clipped_values - batch["returns"]))
-    value_loss = 0.5 * mean(errors)
-
-    entropy = mean(-(nn.softmax(logits) * nn.log_softmax(logits)).sum(-1))
-    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss
-    return loss, jnp.stack([loss, policy_loss, value_loss, entropy, mean(ratio - 1 - log_ratio)])
-
-
-# Training. `collect` and `minibatch_step` are what is compiled.
+# Training. `collect` and `gradient_step` are what is compiled.
 
 
 def collect(
@@ -298,143 +255,132 @@ def collect(
     return games, {name: column.reshape(-1, *column.shape[2:]) for name, column in rollout.items()}
 
 
-def minibatch_step(
+def gradient_step(
     agent: Agent, batch: dict[str, Array], rows: Array, learning_rate: float, network: Any, args: Args
-) -> tuple[Agent, Array]:
+) -> tuple[Agent, dict[str, Array]]:
     minibatch = {name: column[rows] for name, column in batch.items()}
-    grads, metrics = jax.grad(ppo_loss, has_aux=True)(agent.params, minibatch, network, args)
+    grads, metrics = jax.grad(compute_loss, has_aux=True)(agent.params, minibatch, network, args)
     changes, adam = optimiser(args).update(grads, agent.adam)
-    return Agent(jax.tree.map(lambda old, change: old + learning_rate * change, agent.params, changes), adam), metrics
+    params = jax.tree.map(lambda old, change: old + learning_rate * change, agent.params, changes)
+    return Agent(params, adam), metrics
 
 
-def update(
-    agent: Agent, batch: dict[str, Array], step: Any, rng: np.random.Generator, args: Args
-) -> tuple[Agent, dict[str, float]]:
-    """Run the epochs with `step`, which is `minibatch_step` compiled or not, and return what to log."""
+def learn(
+    agent: Agent, batch: dict[str, Array], step: Any, learning_rate: float, rng: np.random.Generator, args: Args
+) -> tuple[Agent, dict[str, Any]]:
+    """Run the epochs with `step`, which is `gradient_step` compiled, and return the last minibatch's metrics."""
     for _ in range(args.update_epochs):
         for rows in rng.permutation(args.batch_size).astype(np.int32).reshape(args.num_minibatches, -1):
-            agent, metrics = step(agent, batch, rows)
-        if args.target_kl is not None and metrics[METRICS.index("approx_kl")] > args.target_kl:
+            agent, metrics = step(agent, batch, rows, learning_rate)
+        if args.target_kl is not None and metrics["approx_kl"] > args.target_kl:
             break
-    require(np.isfinite(metrics).all(), DIVERGED)
-    return agent, {f"losses/{name}": value for name, value in zip(METRICS, metrics.tolist(), strict=True)}
+    return agent, {f"losses/{name}": float(value) for name, value in metrics.items()}
 
 
-def compiled(function: Any, args: Args, **options: Any) -> Any:
-    repeatable = {"xla_gpu_exclude_nondeterministic_ops": args.torch_deterministic}
-    return jax.jit(function, compiler_options=repeatable, **options) if args.compile else jax.disable_jit()(function)
+def draw_key(rng: np.random.Generator) -> np.ndarray:
+    return rng.integers(2**32, size=2, dtype=np.uint32)
 
 
-def prepare(args: Args) -> Any:
-    """Check whatever would otherwise fail only once the work is done, and find the device."""
-    args.check()
-    machine.choose_gl(video=False, window=args.render)
-    return jax_setup.devices(args.cuda)[0]
+def average_games(latest: np.ndarray, batch: dict[str, Array]) -> dict[str, float]:
+    """Update `latest`, the score and length of each env's last game, and return their means."""
+    finished, scores, lengths = (np.asarray(batch[name]) for name in ("finished", "scores", "lengths"))
+    for i in np.flatnonzero(finished):
+        latest[:, i % latest.shape[1]] = scores[i], lengths[i]
+    if np.isnan(latest).all():
+        return {}
+    score, length = np.nanmean(latest, axis=1)
+    return {"charts/avg_episodic_return": score, "charts/avg_episodic_length": length}
 
 
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
-    device, rng = prepare(args), np.random.default_rng(args.seed)
+    args.check()
+    device = jax_setup.set_up(args)[0]
     size = 2 * 4 * 84 * 84 * args.batch_size + 2_000_000 * args.minibatch_size
     machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
-
-    def draw_key() -> np.ndarray:
-        return rng.integers(2**32, size=2, dtype=np.uint32)
-
+    rng = np.random.default_rng(args.seed)
     network = Network(int(make_pool(args, 1).action_space.n))
-    agent, steps = jax.jit(partial(initial_agent, network=network, args=args))(draw_key()), 0
-    latest = np.full((2, args.num_envs), np.nan)  # the score and length of each env's last game
-    if args.resume:
-        with run_folder.restoring(args.resume, "checkpoint") as saved:
-            agent, steps, latest = jax_setup.from_arrays(agent, saved["modules"]), saved["steps"], saved["latest"]
-            rng.bit_generator.state = saved["rng"]
-        print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
-    games, pool_step = start_games(pool := make_pool(args, args.num_envs, 1, steps))
-    gather = compiled(partial(collect, pool_step=pool_step, network=network, args=args), args)
-    step = compiled(partial(minibatch_step, network=network, args=args), args, donate_argnums=0)
-
-    def save() -> None:
-        require(all(np.isfinite(x).all() for x in jax.tree.leaves(agent)), DIVERGED)
-        state = {"modules": jax_setup.to_arrays(agent), "steps": steps, "latest": latest}
-        run.save(steps, {**state, "rng": rng.bit_generator.state}, jax_setup.to_arrays(agent.params))
-
-    def due(interval: int) -> bool:
-        return interval > 0 and steps % interval < args.batch_size and steps < total
-
-    def log_evaluation() -> float | None:
-        if not args.eval_episodes:
-            return None
-        video = run.folder / "videos" / f"step-{steps}.mp4" if args.capture_video else None
-        score = float(np.mean(play(agent.params, network, args, video)))
-        run.logger.scalars(steps, {"eval/episodic_return": score})
-        return score
-
+    agent = jax_setup.Held(jax.jit(partial(initial_agent, network=network, args=args))(draw_key(rng)))
+    latest = np.full((2, args.num_envs), np.nan)
+    state = {"modules": agent, "rng": rng, "latest": latest}  # all that --resume brings back
+    policy = agent.part("params")
     total = args.num_iterations * args.batch_size
-    setup = {"device": str(device), "backend": "envpool", "compiled": args.compile}
-    setup |= {"time_limit": args.max_episode_steps, "sticky_actions": pool.config["repeat_action_probability"]}
-    with run_folder.open_run(args, ALGORITHM, __file__, total, **setup) as run:
-        save()
-        while steps < total and not run.stop_signal:
-            began, learning_rate = time.monotonic(), args.learning_rate * (1 - steps / total if args.anneal_lr else 1)
-            games, batch = gather(agent.params, games, draw_key())
-            agent, metrics = update(agent, batch, partial(step, learning_rate=learning_rate), rng, args)
+    setup = {
+        "backend": "envpool",
+        "time_limit": args.max_episode_steps,
+        "sticky_actions": args.repeat_action_probability,
+    }
+    repeatable = {"xla_gpu_exclude_nondeterministic_ops": args.torch_deterministic}
+    step = jax_setup.compiled(gradient_step, args, donate=True, scans=True, options=repeatable, network=network)
 
-            finished, scores, lengths = (np.asarray(batch[name]) for name in ("finished", "scores", "lengths"))
-            for i in np.flatnonzero(finished).tolist():
-                run.logger.episode(steps + i + 1, float(scores[i]), int(lengths[i]))
-                latest[:, i % args.num_envs] = scores[i], lengths[i]
-            steps += args.batch_size
-            if not np.isnan(latest).all():
-                score, length = np.nanmean(latest, axis=1)
-                metrics |= {"charts/avg_episodic_return": score, "charts/avg_episodic_length": length}
-            metrics |= {"charts/learning_rate": learning_rate, "charts/SPS": int(steps / run.logger.seconds())}
+    with Run(args, ALGORITHM, __file__, state, policy, total, device=device, **setup) as run:
+        if args.resume:
+            print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
+        pool = make_pool(args, args.num_envs, 1, run.step)
+        games, pool_step = start_games(pool)
+        gather = jax_setup.compiled(collect, args, scans=True, options=repeatable, pool_step=pool_step, network=network)
+        for progress in run.iterations(args.checkpoint_interval):
+            began = time.monotonic()
+            learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
+            games, batch = gather(agent.value.params, games, draw_key(rng))
+            run.record(atari.info(batch))
+            agent.value, metrics = learn(agent.value, batch, step, learning_rate, rng, args)
+            metrics["charts/learning_rate"] = learning_rate
             metrics["charts/SPS_update"] = int(args.batch_size / (time.monotonic() - began))
-            run.logger.scalars(steps, metrics)
-            run.logger.progress(steps)
-            if due(args.eval_interval):
-                log_evaluation()
-            if due(args.checkpoint_interval):
-                save()
-        save()
-        if steps == total:
-            print(json.dumps(run.finish(total, log_evaluation())))
+            run.log(metrics | average_games(latest, batch))
+            if args.eval_episodes and run.due(args.eval_interval):
+                run.log_evaluation(score(agent.value.params, network, args, run.videos(args.capture_video)))
+        if args.eval_episodes:
+            run.log_evaluation(score(agent.value.params, network, args, run.videos(args.capture_video)))
+        run.finish()
     return run.folder
 
 
-def play(params: Any, network: Any, args: Args, video: Path | None) -> np.ndarray:
-    """The scores of whole games, one in each of some envs with seeds of their own. The first is filmed or shown."""
-    pool = make_pool(args, args.eval_episodes, 0, render_mode="rgb_array")
-    logits, rng = compiled(lambda *inputs: network.apply(*inputs)[0], args), np.random.default_rng(args.seed)
-    obs, scores, playing = pool.reset()[0].copy(), np.zeros(len(pool)), np.ones(len(pool), bool)
-    fps = 60 / 4
-    with export.video(video, fps) if video else screen.frames_window(fps) if args.render else nullcontext() as show:
-        while playing.any():
-            if show and playing[0]:
-                show(pool.render([0])[0])
-            preferences = np.asarray(logits(params, obs))
-            actions = (preferences + args.eval_sampling * rng.gumbel(size=preferences.shape)).argmax(1)
-            frames, _, _, truncated, info = pool.step(actions[playing], np.flatnonzero(playing))
-            ids = info["env_id"]
-            obs[ids], scores[ids] = frames, scores[ids] + info["reward"]
-            playing[ids] = ~truncated & (info["terminated"] == 0)
-    return scores
+# Evaluation
+
+
+def action_logits(params: Any, obs: Array, network: Any, args: Args) -> Array:
+    return network.apply(params, obs)[0]
+
+
+def score(params: Any, network: Any, args: Args, videos: list[Path]) -> evaluation.Scores:
+    """Play whole games, one in each of some envs with seeds of their own."""
+    logits = jax_setup.compiled(action_logits, args, network=network)
+    rng = np.random.default_rng(args.seed)
+
+    def choose(obs: np.ndarray) -> np.ndarray:
+        preferences = np.asarray(logits(params, obs))
+        return (preferences + args.eval_sampling * rng.gumbel(size=preferences.shape)).argmax(1)
+
+    return atari.play(make_pool(args, args.eval_episodes, 0, render_mode="rgb_array"), choose, videos, args.render)
 
 
 def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
-    prepare(args)
-    folder, network = Path(str(args.evaluate)), Network(int(make_pool(args, 1).action_space.n))
-    like = jax.eval_shape(partial(initial_agent, network=network, args=args), jax.random.PRNGKey(0))
-    with run_folder.restoring(str(folder), "policy") as saved:
-        params = jax_setup.from_arrays(like.params, saved)
-    returns = play(params, network, args, folder / "videos/eval.mp4" if args.capture_video else None)
-    return {"eval_return": float(np.mean(returns)), "eval_return_std": float(np.std(returns)), "episodes": len(returns)}
+    args.check()
+    jax_setup.set_up(args)
+    network = Network(int(make_pool(args, 1).action_space.n))
+    shapes = jax.eval_shape(partial(initial_agent, network=network, args=args), jax.random.PRNGKey(0))
+    params = jax_setup.Held(shapes.params)
+    evaluation.load(params, args.evaluate, __file__)
+    return score(params.value, network, args, evaluation.videos(args)).summary()
 
+
+# Presets
+
+FAST = {"total_timesteps": 400_000, "anneal_lr": False}  # the published update, for a shorter run
+
+
+def presets(args: Args) -> cli.Presets:
+    """The values that replace the defaults, weakest first. The command line overrides them all."""
+    return {"preset fast": FAST} if args.preset == "fast" else {}
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
+
+
+__getattr__ = compat.released_names("atari", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
-    with short_errors():
-        arguments = parse_args()
-        if arguments.evaluate:
-            print(json.dumps(evaluate(arguments)))
-        else:
-            train(arguments)
+    cli.main(parse_args, train, evaluate)

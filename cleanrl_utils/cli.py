@@ -1,6 +1,7 @@
 """Reading a command line into a dataclass of flags."""
 
 import dataclasses
+import json
 import os
 import sys
 import typing
@@ -11,8 +12,9 @@ from typing import Any, TypeVar
 
 import tyro
 
-from cleanrl_utils import run_folder
-from cleanrl_utils.errors import require
+from cleanrl_utils import console, run_folder
+from cleanrl_utils.errors import require, short_errors
+from cleanrl_utils.flags import Alias, _marks
 
 T = TypeVar("T")
 Presets = Mapping[str, Mapping[str, Any]]  # name -> flag values; a later preset overrides an earlier one
@@ -27,7 +29,7 @@ ADJUSTABLE = ONE_OFF | {
     *("save_interval", "render_interval", "num_eval_envs", "save_replay", "compile_mode", "device_rank"),
     "num_workers",
 }
-# FastTD3's and Playground's names for flags that the scripts share.
+# Spellings that every script takes, unless it has a flag or an `Alias` of that name. New ones belong to their script.
 ALIASES = {
     **{"env_name": "env_id", "use_wandb": "track", "project": "wandb_project_name", "impl": "env_backend"},
     **{"num_timesteps": "total_timesteps", "episode_length": "max_episode_steps"},
@@ -46,6 +48,7 @@ def _plain_integer(text: str) -> str:
     """`1e6` as `1000000`. What is not a whole number is left for the parser to refuse."""
     try:
         number = Decimal(text)
+        number = number if number.adjusted() < 100 else Decimal("1e100").copy_sign(number)  # beyond every range
         return str(int(number)) if number == number.to_integral_value() else text
     except (InvalidOperation, OverflowError):
         return text
@@ -54,7 +57,9 @@ def _plain_integer(text: str) -> str:
 def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = None) -> tuple[T, set[str]]:
     """Parse `argv`, also in the spellings `--env_id`, `--cuda False` and `1e6`. Also returns the names it gave."""
     types = typing.get_type_hints(cls)
-    aliases = ALIASES | {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1]) if a not in types}
+    aliases = ALIASES | {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1])}
+    aliases |= {alias.name: name for name, alias in _marks(cls, Alias)}
+    aliases = {alias: name for alias, name in aliases.items() if alias not in types}
     words: list[str] = []
     given = set()
     rest = list(argv)
@@ -85,6 +90,7 @@ def parse_args(
     cls: type[T], argv: Sequence[str] | None, algorithm: str, presets: Callable[[T], Presets], description: str | None
 ) -> T:
     """A script's flags: the command line over the presets for a new run, or over the saved flags for an old one."""
+    console.survive_closed_output()
     parsed, names = parse_flags(cls, sys.argv[1:] if argv is None else argv, description)
     flags = dict(vars(parsed))
     given = {name: flags[name] for name in names}
@@ -123,9 +129,14 @@ def parse_args(
         saved["eval_episodes"] = saved["eval_episodes"] or flags["eval_episodes"]
     for name in sorted((given.keys() & saved.keys()) - adjustable):
         require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")
-    args = {**saved, **given}
-    require(
-        args["total_timesteps"] >= saved["total_timesteps"],
-        f"--total-timesteps can only extend a run: give at least {saved['total_timesteps']}",
-    )
-    return cls(**args)
+    return cls(**saved | given)
+
+
+def main(parse_args: Callable[[], Any], train: Callable[[Any], object], evaluate: Callable[[Any], object]) -> None:
+    """A script's main block: train, or print an evaluation as JSON."""
+    with short_errors():
+        args = parse_args()
+        if args.evaluate:
+            print(json.dumps(evaluate(args)))
+        else:
+            train(args)

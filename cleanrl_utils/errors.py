@@ -10,6 +10,10 @@ class UserError(Exception):
     """The message names the flag or file at fault, and the remedy."""
 
 
+class EnvError(UserError):
+    """An env breaks Gymnasium's interface."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)

@@ -1,5 +1,6 @@
 """Writing a video or an ONNX file."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -73,3 +74,9 @@ def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
         raise UserError("--export-onnx: onnxruntime disagrees with the policy; look for an operator that ONNX lacks")
     with storage.replacing(path) as file:
         file.write(model)
+
+
+def write_policy(policy: Any, mean: Any, var: Any, folder: Path) -> None:
+    """Write a run's policy.onnx, and check it on observations with this mean and variance."""
+    examples = np.random.default_rng(0).normal(mean.cpu().numpy(), var.sqrt().cpu().numpy(), (64, len(mean)))
+    write_onnx(copy.deepcopy(policy).cpu(), examples, folder / "policy.onnx")

@@ -1,14 +1,19 @@
 """JAX's set-up, and its trees as named arrays for a checkpoint. A user's variables always win."""
 
+import copy
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
 
 from cleanrl_utils import machine
+from cleanrl_utils._watch import Watch
+from cleanrl_utils.errors import UserError, require
 
 
 def configure(cuda: bool, **settings: Any) -> None:
@@ -33,6 +38,92 @@ def devices(cuda: bool, **settings: Any) -> list[Any]:
     if cuda and found[0].platform == "cpu" and shutil.which("nvidia-smi"):
         print("warning: JAX is on the CPU. If this machine has a GPU, install the jax-cuda extra.", file=sys.stderr)
     return found
+
+
+def set_up(args: Any, **settings: Any) -> list[Any]:
+    """One call that makes the machine ready for a JAX script. Returns its devices."""
+    machine._set_up(args)
+    return devices(args.cuda, **settings)
+
+
+class _Compiled:
+    """JAX would freeze every Python value. Here a float flag that changes becomes an input, and any other value that
+    changes is compiled in again, a few times at most."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, transform: Callable[..., Any], fixed: dict) -> None:
+        self.function, self.args, self.transform, self.fixed = function, args, transform, fixed
+        self.scheduled: list[str] = []
+        self.compilations = 0
+        self.compile()
+
+    def compile(self) -> None:
+        flags = copy.copy(self.args)
+
+        def call(schedule: dict[str, Any], *inputs: Any) -> Any:
+            vars(live := copy.copy(flags)).update(schedule)
+            return self.function(*inputs, **self.fixed, args=live)
+
+        self.call = self.transform(call)
+        self.flags = vars(flags).copy()
+        self.watch = Watch(self.function, ())
+
+    def __call__(self, *inputs: Any) -> Any:
+        flags = vars(self.args)
+        schedule = {name: float(flags[name]) for name in self.scheduled}
+        if flags != self.flags | schedule or self.watch.changed() is not None:
+            changed = [name for name in flags if name not in schedule and flags[name] != self.flags.get(name)]
+            floats = [name for name in changed if isinstance(flags[name], float)]
+            self.scheduled += floats
+            self.compilations += not floats
+            name = (changed or [self.watch.changed()])[0]
+            remedy = "make it a float flag, and set that in the loop"
+            require(self.compilations < 4, f"{name} keeps changing, and JAX compiles for each value; {remedy}")
+            print(f"{name} has changed: compiling {self.function.__name__} again.", file=sys.stderr)
+            self.compile()
+            return self(*inputs)
+        try:
+            return self.call(schedule, *inputs)
+        except jax.errors.ConcretizationTypeError as error:
+            if not schedule:
+                raise
+            remedy = "use it only in arithmetic and jnp.where, not in `if` or as a Python number"
+            raise UserError(f"{' or '.join(schedule)} changes while training; {remedy}") from error
+
+
+def compiled(
+    function: Callable[..., Any],
+    args: Any,
+    donate: bool = False,
+    scans: bool = False,
+    options: dict | None = None,
+    **fixed: Any,
+) -> Callable[..., Any]:
+    """`function(*inputs, **fixed, args=args)`, compiled unless --no-compile.
+
+    `donate` gives up the first input. `options` are XLA's. `scans` runs its loops step by step when it is not compiled.
+    """
+    if not args.compile:
+        eager = partial(function, **fixed, args=args)
+        return jax.disable_jit()(eager) if scans else eager
+    donated = (1,) if donate else ()
+    return _Compiled(function, args, lambda f: jax.jit(f, donate_argnums=donated, compiler_options=options), fixed)
+
+
+class Held:
+    """A tree of arrays that is replaced as it changes, in a form that a run can save and restore."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def state_dict(self) -> dict[str, Any]:
+        return to_arrays(self.value)
+
+    def load_state_dict(self, arrays: dict[str, Any]) -> None:
+        self.value = from_arrays(self.value, arrays)
+
+    def part(self, name: str) -> Callable[[], dict[str, Any]]:
+        """A function that gives the arrays of one field, as they then are."""
+        return lambda: to_arrays(getattr(self.value, name))
 
 
 def _name(path: Any) -> str:

@@ -6,7 +6,8 @@ import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,18 @@ def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
     return run
 
 
+def _whole_records(path: Path, size: int) -> int:
+    """Where to cut an event file so that it has at most `size` bytes, and does not end in half a record."""
+    length = path.stat().st_size
+    if size <= length:  # a checkpoint's size is the end of a record
+        return size
+    end = 0
+    with path.open("rb") as file:
+        while (after := end + 16 + int.from_bytes(file.read(8), "little")) <= length:  # length, data and two checksums
+            end = file.seek(after)
+    return end
+
+
 class Logger:
     """Writes one event file per run. Given a checkpoint, it cuts the file back to that moment, so no step repeats."""
 
@@ -57,8 +70,10 @@ class Logger:
         self.returns: deque[float] = deque(saved["returns"], maxlen=100)
         self.started, self.last_line = time.monotonic() - saved["seconds"], -math.inf
         self.event = event_pb2.Event
-        self.file = (folder / Path(saved["file"]).name).open("ab")
-        self.file.seek(self.file.truncate(min(saved["size"], self.file.tell())))
+        self.path = folder / Path(saved["file"]).name
+        with self._writing():
+            self.file = self.path.open("ab")
+            self.file.seek(self.file.truncate(_whole_records(self.path, saved["size"])))
         self.records = RecordWriter(self.file)
         if self.file.tell():  # marks the pause, which readers leave out of the elapsed time
             self._write(step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
@@ -71,8 +86,17 @@ class Logger:
             0, summary={"value": [{"tag": "hyperparameters/text_summary", "tensor": text, "metadata": metadata}]}
         )
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = "check the disk's space and permissions"
+            raise UserError(f"cannot write {self.path} ({error.strerror}); {remedy}") from None
+
     def _write(self, step: int, **content: Any) -> None:
-        self.records.write(self.event(wall_time=time.time(), step=step, **content).SerializeToString())
+        with self._writing():
+            self.records.write(self.event(wall_time=time.time(), step=step, **content).SerializeToString())
 
     def seconds(self) -> float:
         """Time spent in this run, before and after any resume."""
@@ -86,13 +110,16 @@ class Logger:
         if self.wandb:
             self.wandb.log({**values, "global_step": step})
 
-    def episode(self, step: int, episodic_return: float, length: int) -> None:
+    def episode(self, step: int, episodic_return: float, length: int, more: Mapping[str, float] | None = None) -> None:
         self.returns.append(episodic_return)
-        self.scalars(step, {"charts/episodic_return": episodic_return, "charts/episodic_length": length})
+        self.scalars(
+            step, {"charts/episodic_return": episodic_return, "charts/episodic_length": length, **(more or {})}
+        )
 
     def progress(self, step: int) -> None:
         """Move the bar on a terminal. In a log file, print a plain line now and then."""
-        self.file.flush()
+        with self._writing():
+            self.file.flush()
         score = f"{self.train_return():.1f}" if self.returns else "none yet"
         if sys.stderr.isatty():
             if self.bar is None:  # made after the first update, so that compiling does not distort the time left
@@ -105,13 +132,15 @@ class Logger:
 
     def state(self) -> dict[str, Any]:
         """Put the log on disk, and return what a checkpoint needs in order to continue it."""
-        self.file.flush()
-        os.fsync(self.file.fileno())
+        with self._writing():
+            self.file.flush()
+            os.fsync(self.file.fileno())
         name = Path(self.file.name).name
         return {"file": name, "size": self.file.tell(), "seconds": self.seconds(), "returns": list(self.returns)}
 
     def close(self) -> None:
-        self.file.close()
+        with suppress(OSError):  # whatever matters was flushed by a checkpoint or the result
+            self.file.close()
         if self.bar is not None:
             self.bar.close()
         if self.wandb:

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import random
 import shutil
 import sys
 import sysconfig
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import psutil
 
 from cleanrl_utils.errors import require
@@ -39,8 +41,37 @@ def one_torch_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def _rank() -> int:
+    """This process's number under torchrun."""
+    return int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+
+
+def _set_up(args: Any) -> None:
+    """What torch and JAX scripts both need: the GL backend, and seeds for the generators that envs may draw from."""
+    filming = args.capture_video or (getattr(args, "render_interval", 0) and not args.evaluate)
+    choose_gl(bool(filming), args.render)
+    random.seed(args.seed + (_rank() << 32))
+    np.random.seed([args.seed % 2**32, _rank()] if _rank() else args.seed % 2**32)
+
+
+def _job_memory(root: Path = Path("/")) -> Iterator[int]:
+    """The limits that Slurm or a container has set, in bytes."""
+    if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
+        yield megabytes << 20
+    if megabytes := int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0)):
+        yield megabytes << 20
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            for name in (f"{folder}/memory.max", f"memory/{folder}/memory.limit_in_bytes"):  # cgroups 2 and 1
+                with suppress(OSError, ValueError):
+                    yield int((root / "sys/fs/cgroup" / name).read_text())
+
+
 def require_memory(size: int, what: str, flags: str, gpu: int | None = None) -> None:
-    total, place = psutil.virtual_memory().total, "this machine"
+    limits = [(limit, "this job") for limit in _job_memory()]
+    total, place = min([(psutil.virtual_memory().total, "this machine"), *limits])
     if gpu is not None:
         import torch
 

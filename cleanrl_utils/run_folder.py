@@ -1,6 +1,7 @@
 """A run's folder: its name, configuration, saved state and result, and the signal to stop."""
 
 import dataclasses
+import errno
 import importlib.metadata
 import itertools
 import json
@@ -8,10 +9,8 @@ import os
 import platform
 import re
 import shutil
-import signal
 import subprocess
 import sys
-import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -21,11 +20,11 @@ from typing import Any
 
 import filelock
 
-from cleanrl_utils import storage
+from cleanrl_utils import _scripts, _stop, storage
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.logger import Logger
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. In 1, which `open_run` writes by default, each script lays its checkpoint out itself
 LIBRARIES = (
     "cleanrl-fast",
     "torch",
@@ -50,18 +49,21 @@ class Run:
     config: dict[str, Any]
     logger: Logger
     stop_signal: int = 0  # SIGINT or SIGTERM once one has arrived: the script saves and leaves its loop
+    _saving: bool = False
 
     def save(self, step: int, checkpoint: dict[str, Any], policy: dict[str, Any]) -> None:
         if self.config["args"]["save_model"]:
-            header = {"format_version": FORMAT_VERSION, "run_id": self.config["run_id"], "step": step}
+            header = {"format_version": self.config["format_version"], "run_id": self.config["run_id"], "step": step}
+            self._saving = True
             log = self.logger.state()
             storage.save_tree(self.folder / "policy.npz", {**header, "state": policy})
             storage.save_tree(self.folder / "checkpoint.npz", {**header, "log": log, "state": checkpoint})
+            self._saving = False
 
-    def finish(self, steps: int, eval_return: float | None) -> dict[str, Any]:
+    def finish(self, steps: int, eval_return: float | None, **more: float) -> dict[str, Any]:
         self.logger.state()  # the log is on disk before the run counts as finished
         result = {"steps": steps, "seconds": self.logger.seconds(), "train_return": self.logger.train_return()}
-        storage.write_json(self.folder / "result.json", result := {**result, "eval_return": eval_return})
+        storage.write_json(self.folder / "result.json", result := {**result, "eval_return": eval_return, **more})
         return result
 
 
@@ -87,8 +89,8 @@ def find(runs_dir: Path, run_key: str | None) -> Path | None:
     return None
 
 
-def _read(folder: Path, name: str, without: str | None = None) -> dict[str, Any]:
-    saved = storage.load_tree(folder / f"{name}.npz", without)
+def _read(folder: Path, name: str, without: str | None = None, exact: bool = False) -> dict[str, Any]:
+    saved = storage.load_tree(folder / f"{name}.npz", without, exact)
     require(
         saved.get("run_id") == read_config(folder, "run")["run_id"],
         f"{folder / name}.npz belongs to another run; restore this run's own, or start a new run",
@@ -114,14 +116,19 @@ def companions(folder: str) -> list[tuple[int, Path]]:
 
 
 @contextmanager
-def restoring(folder: str, name: str) -> Iterator[dict[str, Any]]:
-    """Yield the saved "checkpoint" or "policy". A failure to take it in is reported as a mismatch with the script."""
-    state = _read(Path(folder), name)["state"]
+def _fitting(folder: str, name: str) -> Iterator[None]:
     try:
-        yield state
+        yield
     except (KeyError, ValueError, RuntimeError) as error:
         reason = " ".join(str(error).split())[:200]
         raise UserError(f"the {name} in {folder} does not fit this script ({reason}); use the run's own") from None
+
+
+@contextmanager
+def restoring(folder: str, name: str) -> Iterator[dict[str, Any]]:
+    """Yield the saved "checkpoint" or "policy". A failure to take it in is reported as a mismatch with the script."""
+    with _fitting(folder, name):
+        yield _read(Path(folder), name)["state"]
 
 
 def _describe(algorithm: str, script: Path) -> dict[str, Any]:
@@ -133,7 +140,7 @@ def _describe(algorithm: str, script: Path) -> dict[str, Any]:
     with suppress(OSError):
         commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=script.parent, capture_output=True, text=True).stdout
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": 1,
         "algorithm": algorithm,
         "script": script.name,
         "run_id": uuid.uuid4().hex,
@@ -154,33 +161,14 @@ def _new_folder(args: Any) -> Path:
     return folder
 
 
-def _keep_script(script: Path, folder: Path) -> None:
-    """Copy the script into the folder. One that was edited before a resume is kept beside the earlier ones."""
-    numbered = (folder / f"{script.stem}.{n}{script.suffix}" for n in itertools.count(2))
-    for copy in itertools.chain([folder / script.name], numbered):
-        if not copy.exists():
-            shutil.copyfile(script, copy)
-        if copy.read_bytes() == script.read_bytes():
-            return
-
-
 @contextmanager
 def _catching_stop(run: Run) -> Iterator[None]:
-    def on_signal(number: int, frame: object) -> None:
-        if run.stop_signal and number == signal.SIGINT:  # a second Ctrl-C does not wait
-            raise KeyboardInterrupt
-        run.stop_signal = number
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, on_signal) for number in numbers}
-    try:
-        yield
-    except Exception as error:
-        if not run.stop_signal or isinstance(error, UserError):  # Ctrl-C also kills a compiler that is at work
-            raise
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with _stop.noting_signals(run):
+        try:
+            yield
+        except Exception as error:
+            if not run.stop_signal or run._saving or isinstance(error, UserError):  # Ctrl-C also kills a compiler
+                raise
     if run.stop_signal and not (run.folder / "result.json").exists():
         how = f" Continue with --resume {run.folder}" if run.config["args"]["save_model"] else ""
         print(f"\nStopped.{how}", file=sys.stderr)
@@ -188,12 +176,12 @@ def _catching_stop(run: Run) -> Iterator[None]:
 
 
 @contextmanager
-def open_run(args: Any, algorithm: str, script: str, total_steps: int, **setup: object) -> Iterator[Run]:
-    """Create a run folder, or reopen `args.resume` at its checkpoint. `setup` is printed and recorded."""
+def _locked(args: Any, script: str, total_steps: int) -> Iterator[Path]:
+    """Yield a new folder, or `args.resume` if this script can take it on, with no other process able to open it."""
     if args.track:
         require_extra("--track", "wandb", "wandb")
     with ExitStack() as stack:
-        folder, checkpoint = Path(args.resume or args.runs_dir), None
+        folder = Path(args.resume or args.runs_dir)
         try:
             folder = Path(args.resume) if args.resume else _new_folder(args)
             stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
@@ -201,32 +189,54 @@ def open_run(args: Any, algorithm: str, script: str, total_steps: int, **setup: 
             raise UserError(f"--resume {folder} is still running; stop that process first") from None
         except OSError as error:
             remedy = "copy the run elsewhere" if args.resume else "choose another --runs-dir"
+            if error.errno == errno.ENAMETOOLONG and len(os.fsencode(f"{args.env_id}{args.exp_name}")) > 200:
+                remedy = "shorten --exp-name, which is part of the run folder's name"
             raise UserError(f"cannot write in {folder} ({error.strerror}); {remedy}") from None
         if args.resume:
-            config, checkpoint = read_config(folder, "--resume"), _read(folder, "checkpoint", without="state")
-            if (folder / "result.json").exists():
-                if total_steps <= checkpoint["step"]:
-                    print(f"{folder} is finished. A larger --total-timesteps extends it.")
-                    sys.exit(0)
-                checkpoint["log"]["size"] = sys.maxsize  # keep the final evaluation, logged after the checkpoint
-            config.setdefault("resumed_at", []).append(checkpoint["step"])
-        else:
-            config = _describe(algorithm, Path(script))
-        config.update(args={**dataclasses.asdict(args), "resume": None}, **setup)
+            _scripts.compare(Path(script), folder, read_config(folder, "--resume"), resuming=True)
+            done = _read(folder, "checkpoint", without="state")["step"]
+            require(total_steps >= done, f"--total-timesteps must cover the {done} transitions that the run has taken")
+            if total_steps == done and (folder / "result.json").exists():
+                print(f"{folder} is finished. A larger --total-timesteps extends it.")
+                sys.exit(0)
+        yield folder
+
+
+@contextmanager
+def _opened(folder: Path, args: Any, algorithm: str, script: str, total_steps: int, setup: dict) -> Iterator[Run]:
+    checkpoint = None
+    if args.resume:
+        config, checkpoint = read_config(folder, "--resume"), _read(folder, "checkpoint", without="state")
+        if (folder / "result.json").exists():
+            checkpoint["log"]["size"] = sys.maxsize  # keep the final evaluation, logged after the checkpoint
+        config.setdefault("resumed_at", []).append(checkpoint["step"])
+    else:
+        config = _describe(algorithm, Path(script))
+    config.update(args={**dataclasses.asdict(args), "resume": None}, script=Path(script).name, **setup)
+    with ExitStack() as stack:
         try:
-            logger = Logger(folder, config, total_steps, checkpoint)
+            stack.callback((logger := Logger(folder, config, total_steps, checkpoint)).close)
+            config["script_copy"] = _scripts.keep(Path(script), folder)
+            storage.write_json(folder / "config.json", config)
         except UserError:
             if not args.resume:
                 shutil.rmtree(folder)
             raise
-        stack.callback(logger.close)
         (folder / "result.json").unlink(missing_ok=True)
-        storage.write_json(folder / "config.json", config)
-        _keep_script(Path(script), folder)
-        shown = ", ".join(f"{key}={value}" for key, value in setup.items() if value is not None)
-        print(f"{folder}\n{args.env_id}: {shown}", flush=True)
+        shown = [f"{key}={value}" for key, value in setup.items() if value is not None and key != "format_version"]
+        print(f"{folder}\n{args.env_id}: {', '.join(shown)}", flush=True)
         with _catching_stop(run := Run(folder, config, logger)):
             yield run
+
+
+@contextmanager
+def open_run(args: Any, algorithm: str, script: str, total_steps: int, **setup: object) -> Iterator[Run]:
+    """Create a run folder, or reopen `args.resume` at its checkpoint. `setup` is printed and recorded."""
+    with (
+        _locked(args, script, total_steps) as folder,
+        _opened(folder, args, algorithm, script, total_steps, setup) as run,
+    ):
+        yield run
 
 
 @contextmanager

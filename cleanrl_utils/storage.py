@@ -2,7 +2,9 @@
 
 import json
 import os
+import sys
 import zipfile
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from cleanrl_utils.errors import UserError
+from cleanrl_utils.errors import UserError, require
 
 
 @contextmanager
@@ -34,26 +36,73 @@ def write_json(path: Path, value: object) -> None:
         file.write(json.dumps(value, indent=2).encode() + b"\n")
 
 
+def _outline(value: Any, arrays: dict[str, Any]) -> Any:
+    """`value` as JSON, with its arrays set aside, and a mark on whatever JSON would lose."""
+    if isinstance(value, dict):
+        if all(isinstance(key, str) for key in value):
+            return {key: _outline(item, arrays) for key, item in value.items()}
+        return {"__items__": [[_outline(key, arrays), _outline(item, arrays)] for key, item in value.items()]}
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        items = [_outline(item, arrays) for item in value]
+        return (
+            items
+            if isinstance(value, list | deque)
+            else {"__tuple__" if isinstance(value, tuple) else "__set__": items}
+        )
+    if isinstance(value, bytes):
+        return {"__bytes__": value.hex()}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        return {"__number__": value.item(), "dtype": value.dtype.name}
+    name, is_tensor = str(len(arrays)), hasattr(value, "detach")
+    arrays[name] = np.asarray(value.detach().cpu() if is_tensor else value)
+    require(
+        arrays[name].dtype != object,
+        f"a {type(value).__name__} cannot be saved: give it a state_dict of numbers, text, arrays, lists and dicts",
+    )
+    return {"__array__": name, "tensor": is_tensor}
+
+
+def _filled(value: Any, arrays: Any, exact: bool) -> Any:
+    """The inverse of `_outline`."""
+    match value:
+        case list():
+            return [_filled(item, arrays, exact) for item in value]
+        case {"__array__": name}:
+            return sys.modules["torch"].from_numpy(arrays[name]) if exact and value.get("tensor") else arrays[name]
+        case {"__items__": items}:
+            return {_filled(key, arrays, True): _filled(item, arrays, exact) for key, item in items}
+        case {"__tuple__": items}:
+            return (tuple if exact else list)(_filled(items, arrays, exact))
+        case {"__set__": items}:
+            return set(_filled(items, arrays, True))
+        case {"__bytes__": text}:
+            return bytes.fromhex(text)
+        case {"__number__": number, "dtype": dtype}:
+            return np.array(number, dtype)[()] if exact else np.array(number, dtype)
+        case dict():
+            return {key: _filled(item, arrays, exact) for key, item in value.items()}
+    return value
+
+
 def save_tree(path: Path, tree: dict[str, Any]) -> None:
-    """Write nested dicts and lists of JSON values, arrays and tensors as an .npz: the arrays, and `tree` as JSON."""
+    """Write nested containers of numbers, text, arrays and tensors as an .npz: the arrays, and `tree` as JSON."""
     arrays: dict[str, Any] = {}
-
-    def set_aside(leaf: Any) -> dict[str, str]:
-        name = str(len(arrays))
-        arrays[name] = np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
-        return {"__array__": name}
-
-    outline = np.frombuffer(json.dumps(tree, default=set_aside).encode(), np.uint8)
+    outline = np.frombuffer(json.dumps(_outline(tree, arrays)).encode(), np.uint8)
     with replacing(path) as file:
         np.savez(file, allow_pickle=False, tree=outline, **arrays)
 
 
-def load_tree(path: Path, without: str | None = None) -> dict[str, Any]:
-    """The inverse of `save_tree`, with NumPy arrays for tensors, less one top-level key. Checksums reveal damage."""
+def load_tree(path: Path, without: str | None = None, exact: bool = False) -> dict[str, Any]:
+    """The inverse of `save_tree`, less one top-level key. Checksums reveal damage.
+
+    Tensors come back as NumPy arrays and tuples as lists, unless `exact` is set.
+    """
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            outline = json.dumps({k: v for k, v in dict(json.loads(arrays["tree"].tobytes())).items() if k != without})
-            return dict(json.loads(outline, object_hook=lambda x: arrays[x["__array__"]] if "__array__" in x else x))
+            outline = dict(json.loads(arrays["tree"].tobytes()))
+            return dict(_filled({key: item for key, item in outline.items() if key != without}, arrays, exact))
     except FileNotFoundError:
         raise UserError(f"{path} is missing; a run started with --no-save-model cannot be reopened") from None
     except (OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, zipfile.BadZipFile):

@@ -1,7 +1,9 @@
 """Objects spread over processes, for simulators that hold Python's lock while they step."""
 
+import faulthandler
 import multiprocessing.util
 import signal
+import sys
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +15,7 @@ from cleanrl_utils.errors import UserError
 def _serve(pipe: Any, build: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent still needs us while it saves; we end with its pipe
         signal.signal(number, signal.SIG_IGN)
+    faulthandler.enable(sys.__stderr__ or 2)  # a crash in compiled code says where it happened
     member = None
     answer: tuple[Any, Exception | None]
     with suppress(EOFError, ConnectionError):
@@ -33,7 +36,7 @@ class Team:
         self.first = build(*members[0])
         method = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
         context: Any = multiprocessing.get_context(method)
-        if method == "forkserver":
+        if method == "forkserver" and "torch" in sys.modules:
             context.set_forkserver_preload(["torch"])  # each worker imports the script, and they can share this part
         self.workers: list[tuple[Any, Any]] = []
         for arguments in members[1:]:

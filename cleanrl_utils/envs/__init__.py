@@ -1,0 +1,39 @@
+"""Bridges from simulators to Gymnasium's vector interface, in same-step mode.
+
+`step` returns the next episode's first observation where one has ended, and the true last one in `info["final_obs"]`.
+An observation is one flat vector: what the actor sees, followed by what only a critic may see.
+"""
+
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+
+class Sizes(NamedTuple):
+    obs_size: int  # of the part that the actor sees
+    critic_obs_size: int
+    action_size: int
+
+    @classmethod
+    def of(cls, envs: gym.vector.VectorEnv, privileged: bool = True) -> "Sizes":
+        whole = gym.spaces.flatdim(envs.single_observation_space)
+        seen = envs.metadata.get("actor_obs_size", whole)
+        return cls(seen, whole if privileged else seen, gym.spaces.flatdim(envs.single_action_space))
+
+
+def last_observations(obs: Any, info: dict[str, Any]) -> Any:
+    """What each env's step led to: `obs`, but for the true last observation where an episode ended."""
+    final = info.get("final_obs", obs)
+    if final.dtype != object:
+        return final
+    return np.stack([x if last is None else last for x, last in zip(obs, final, strict=True)])  # Gymnasium's own form
+
+
+def finite_bounds(space: Any, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    """Each action's lowest and highest value. A missing bound is placed so that the range is 2 x `scale`."""
+    low = space.low.ravel().astype(float)
+    high = space.high.ravel().astype(float)
+    has_low, has_high = low > -1e9, high < 1e9  # MuJoCo writes "unbounded" as 1e10
+    low = np.where(has_low, low, np.where(has_high, high - 2 * scale, -scale))
+    return low, np.where(has_high, high, low + 2 * scale)

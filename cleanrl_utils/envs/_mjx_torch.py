@@ -1,0 +1,89 @@
+"""MJX and Warp for a torch script. The tensors share JAX's memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import jax
+import numpy as np
+import torch
+from jax import Array
+
+from cleanrl_utils import dlpack, playground
+from cleanrl_utils.envs._host import Bridge
+from cleanrl_utils.envs.mjx import Episodes, MjxEnvs
+
+
+class Program:
+    """A whole step, autoreset included, as one call. It holds no episodes, so several bridges can share it."""
+
+    def __init__(self, sim: MjxEnvs) -> None:
+        self.sim = sim
+        self.start = jax.jit(self._start, donate_argnums=0)
+        self.step = jax.jit(self._step, donate_argnums=0)
+
+    def _start(self, envs: Episodes) -> tuple[Episodes, Array]:
+        envs = self.sim.restart(envs)
+        return envs, self.sim.observe(envs)
+
+    def _step(self, envs: Episodes, actions: Array) -> tuple[Episodes, tuple[Array, ...], dict[str, Any]]:
+        envs, step = self.sim.step(envs, actions.clip(-1, 1))
+        info = self.sim.info(envs, step)
+        envs, obs = self._start(envs)
+        return (
+            envs,
+            (obs, step["rewards"], step["terminated"], step["ended"] & ~step["terminated"], step["next_obs"]),
+            info,
+        )
+
+
+class MjxBridge(Bridge):
+    def __init__(self, program: Program, stream: tuple[int, ...], device: torch.device, **setup: Any) -> None:
+        sim = program.sim
+        self.program = program
+        self.device = device
+        self.jax_device = playground.jax_device(device.index)
+        observations = gym.spaces.Box(-np.inf, np.inf, (sim.critic_obs_size,))
+        setup |= {"jax_device": str(self.jax_device), "backend": sim.backend, "time_limit": sim.time_limit}
+        super().__init__(sim.count, observations, gym.spaces.Box(-1, 1, (sim.action_size,)), stream, **setup)
+        self.metadata["actor_obs_size"] = sim.obs_size
+
+    def _take(self, envs: Episodes) -> torch.Tensor:
+        self.envs, obs = self.program.start(jax.tree.map(lambda x: jax.numpy.array(x, device=self.jax_device), envs))
+        return dlpack.to_torch(obs, self.device)
+
+    def _blank(self) -> Episodes:
+        return self.program.sim.start(self.seed, *self.stream, self.round)
+
+    def _start(self) -> torch.Tensor:
+        return self._take(self._blank())
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self.program.sim.require_unchanged()
+        self.envs, arrays, info = self.program.step(self.envs, dlpack.to_argument(actions, self.jax_device))
+        obs, rewards, terminated, truncated, info["final_obs"] = (dlpack.to_torch(x, self.device) for x in arrays)
+        self.steps += 1
+        return obs, rewards, terminated, truncated, info
+
+    def _save_episodes(self) -> dict[str, list[np.ndarray]]:
+        return {name: [np.array(x) for x in jax.tree.leaves(part)] for name, part in self.envs._asdict().items()}
+
+    def _restore_episodes(self, saved: dict[str, list[np.ndarray]] | None) -> torch.Tensor | None:
+        if not saved or "states" not in saved:
+            return None
+        envs = self._blank()
+        envs = envs._replace(ended=envs.ended & False)
+        for name, arrays in saved.items():
+            blanks, structure = jax.tree.flatten(getattr(envs, name))
+            if [x.shape for x in blanks] != [x.shape for x in arrays]:  # a wrapper with a state has been added since
+                return None
+            typed = [np.asarray(x, blank.dtype) for x, blank in zip(arrays, blanks, strict=True)]
+            envs = envs._replace(**{name: jax.tree.unflatten(structure, typed)})
+        return self._take(envs)
+
+    @contextmanager
+    def watching(self, video: Path | None) -> Iterator[Callable[[], None]]:
+        with self.program.sim.screen(video) as show:
+            yield lambda: show(jax.device_get(self.program.sim.pose(self.envs)))

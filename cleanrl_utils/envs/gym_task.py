@@ -1,0 +1,138 @@
+"""One Gymnasium env: making it from an id, and recording its score."""
+
+import logging
+import math
+import os
+import re
+import sys
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
+
+from cleanrl_utils import _state, pools
+from cleanrl_utils.envs import _names
+from cleanrl_utils.envs._checked import Checked
+from cleanrl_utils.envs.humanoid_bench import HumanoidBench
+from cleanrl_utils.errors import UserError, install_hint, require
+
+ASSUMED_TIME_LIMIT = 1000  # for a task that registers none; it is also dm_control's
+
+
+class RecordScore(RecordEpisodeStatistics):
+    """An episode's score is the sum of the rewards that pass here, whatever outer wrappers make of them.
+
+    Unlike its base, it sums in float64, and accepts an env that reports episodes of its own.
+    """
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env if _is_trusted(env) else Checked(env))
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self.episode_returns += float(reward)
+        self.episode_lengths += 1
+        if terminated or truncated:
+            info = {**info, "episode": {"r": self.episode_returns, "l": self.episode_lengths}}
+        return obs, reward, terminated, truncated, info
+
+
+class _AssumedLimit(TimeLimit):
+    """Says so when it first cuts an episode, since the env may have a clock of its own that runs longer."""
+
+    warned = False
+    _elapsed_steps: Any
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        self._elapsed_steps = (self._elapsed_steps or 0) + 1
+        if self._elapsed_steps >= self._max_episode_steps and not (terminated or truncated):
+            truncated = True
+            if not _AssumedLimit.warned:
+                _AssumedLimit.warned = True
+                cut = f"the env registers no time limit, so its episodes are cut after {ASSUMED_TIME_LIMIT} steps"
+                print(f"warning: {cut}. If it needs longer, give --max-episode-steps.", file=sys.stderr)
+        return obs, reward, terminated, truncated, info
+
+
+class _Unbuilt(gym.Env):
+    """Stands for an Isaac Lab task, all of whose envs are one simulator."""
+
+    observation_space = action_space = gym.spaces.Box(-math.inf, math.inf, (1,))
+
+
+# Wrappers that leave the task as it is.
+_NEUTRAL: tuple[type, ...] = (RecordScore, RecordEpisodeStatistics, TimeLimit, _AssumedLimit, Checked, HumanoidBench)
+_NEUTRAL += (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+def _added_wrappers(env: gym.Env) -> list[Any]:
+    return [layer for layer in _state.layers(env) if isinstance(layer, gym.Wrapper) and type(layer) not in _NEUTRAL]
+
+
+def _is_trusted(env: gym.Env) -> bool:
+    """Whether what it returns has been checked, or comes straight from a simulator that we test."""
+    for layer in _state.layers(env):
+        if isinstance(layer, Checked):
+            return True
+        if isinstance(layer, gym.Wrapper) and type(layer) not in _NEUTRAL:
+            return False
+    return type(env.unwrapped).__module__.startswith(("gymnasium.envs.", "shimmy.", "humanoid_bench."))
+
+
+def _limited(env: gym.Env, steps: int | None) -> gym.Env:
+    return TimeLimit(env, steps) if steps else _AssumedLimit(env, ASSUMED_TIME_LIMIT)
+
+
+def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.Env:
+    if env_id.startswith(_names.HUMANOID_BENCH):
+        return HumanoidBench(env_id, render_mode, **options)
+    retired = re.fullmatch(r"\w+-v[23]|Pusher-v4", env_id) and f"{env_id[:-1]}5" in gym.registry
+    require(not retired, f"--env-id {env_id} is retired from Gymnasium; use {env_id[:-1]}5")
+    if ":" in env_id and os.getcwd() not in sys.path:  # `python cleanrl/x.py` would look only beside the script
+        sys.path.append(os.getcwd())
+    given = ", ".join(options)
+    options = options | ({"render_mode": render_mode} if render_mode else {})
+    try:
+        if env_id.startswith("dm_control/"):
+            import shimmy  # noqa: F401  (registers the ids)
+
+            logging.getLogger("absl").setLevel(logging.ERROR)
+        if suite := pools.DM_CONTROL_ID.fullmatch(env_id):  # "random" fixes the springs that lqr draws when built
+            options["task_kwargs"] = {"time_limit": math.inf, "random": 0} | options.get("task_kwargs", {})
+            options["render_kwargs"] = {"camera_id": 0} | options.get("render_kwargs", {})
+        env: Any = gym.make(env_id, max_episode_steps=-1, disable_env_checker=True, **options)
+    except (gym.error.Error, ImportError) as error:
+        remedy = install_hint("box2d") if "Box2D" in str(error) else "check the id, and that its module can be imported"
+        reason = str(error).split(", you can")[0]
+        raise UserError(f"--env-id {env_id}: {reason} ({remedy}){_names.whose(env_id, but='rpo')}") from None
+    except TypeError as error:
+        if not (
+            found := re.search(
+                r"unexpected keyword argument '(\w+)'|missing \d+ required.*?(?= was raised|$)", str(error)
+            )
+        ):
+            raise
+        if found[1] == "render_mode":
+            raise UserError(
+                f"--capture-video and --render need an env that takes render_mode, unlike {env_id}"
+            ) from None
+        raise UserError(f"--env-kwargs {given}: the constructor of {env_id} reports: {found[0]}") from None
+    if suite and not render_mode:  # quadruped-escape would open a GL context on every reset
+        env.unwrapped.physics._make_rendering_contexts = lambda: None
+    return env
+
+
+def make(env_id: str, render_mode: str | None = None, args: Any = None) -> gym.Env:
+    """`gym.make` for any id that the scripts take. With `args`, it has their --env-kwargs and a time limit."""
+    if env_id.startswith(_names.ISAAC):
+        return _Unbuilt()
+    if args is None:
+        return _bare(env_id, render_mode, {})
+    options = dict(args.env_kwargs)
+    require("max_episode_steps" not in options, "--env-kwargs cannot set the time limit; give --max-episode-steps")
+    env: Any = _bare(env_id, render_mode, options)
+    own_limit = (
+        ASSUMED_TIME_LIMIT if env_id.startswith("dm_control/") else gym.spec(env.unwrapped.spec.id).max_episode_steps
+    )
+    return _limited(env if _is_trusted(env) else Checked(env), args.max_episode_steps or own_limit)

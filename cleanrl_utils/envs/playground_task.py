@@ -1,0 +1,72 @@
+"""One MuJoCo Playground env: its config, loading it, and recording its score."""
+
+import functools
+from typing import Any
+
+from cleanrl_utils import playground
+from cleanrl_utils.errors import require
+
+_SCORE = "cleanrl_score"  # lent to a state's `info` for the length of a step
+
+
+def default_config(task: str, backend: str) -> Any:
+    """The task's own config, for --env-backend."""
+    config = playground.registry_for(task).get_default_config(task)
+    require("impl" in config or backend != "warp", f"{task} does not run on Warp; use --env-backend jax")
+    if "impl" in config:
+        config.impl = "warp" if backend == "warp" else "jax"
+    return config
+
+
+class Task:
+    """Playground's env, which is functional and unbatched. It is loaded on first use, which EnvPool never makes."""
+
+    def __init__(self, name: str, config: Any) -> None:
+        vars(self).update(name=name, config=config)
+
+    @functools.cached_property
+    def env(self) -> Any:
+        return playground.load(self.name, self.config)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "env":
+            raise AttributeError(name)
+        return getattr(self.env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.env, name, value)
+
+
+class RecordScore:
+    """An episode's score is the sum of the rewards that pass here, whatever outer wrappers make of them."""
+
+    env: Any
+
+    def __init__(self, env: Any) -> None:
+        vars(self)["env"] = env
+
+    def step(self, state: Any, action: Any) -> Any:
+        if _SCORE not in state.info:
+            return self.env.step(state, action)
+        info = dict(state.info)
+        score = info.pop(_SCORE)
+        state = self.env.step(state.replace(info=info), action)
+        return state.replace(info={**state.info, _SCORE: score + state.reward})
+
+    __getattr__ = Task.__getattr__
+    __setattr__ = Task.__setattr__
+
+
+def _layers(env: Any) -> list[Any]:
+    """From the outside in, as far as they are loaded."""
+    return [env, *_layers(vars(env)["env"])] if "env" in vars(env) else [env]
+
+
+def _added_wrappers(env: Any) -> list[Any]:
+    return [layer for layer in _layers(env)[:-1] if not isinstance(layer, Task | RecordScore)]
+
+
+def _untouched(env: Any) -> Task | None:
+    """The task, if nothing but its config can have been changed."""
+    task = _layers(env)[-1]
+    return task if isinstance(task, Task) and not _added_wrappers(env) else None

@@ -1,0 +1,81 @@
+"""Playing a policy for a fixed number of episodes, with video or a window, and loading a saved one."""
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cleanrl_utils import _episode_log, _scripts, _state, run_folder
+from cleanrl_utils.errors import require
+
+
+class Scores(NamedTuple):
+    """Each array has an entry for each episode that was scored."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    envs: np.ndarray  # which env played it
+    numbers: dict[str, np.ndarray]  # from its last `info`
+    nonfinite: int = 0  # how many more were cut for a NaN or infinite value
+
+    def extras(self) -> dict[str, float]:
+        """What only some evaluations have."""
+        extras: dict[str, float] = {"nonfinite_resets": self.nonfinite} if self.nonfinite else {}
+        if "is_success" in self.numbers:
+            extras["success_rate"] = float(np.nan_to_num(self.numbers["is_success"]).mean())
+        return extras
+
+    def summary(self) -> dict[str, float]:
+        """What --evaluate prints."""
+        spread = {"eval_return": float(self.returns.mean()), "eval_return_std": float(self.returns.std())}
+        return spread | {"episodes": len(self.returns)} | self.extras()
+
+
+def _require_enough(scored: int, cut: int) -> None:
+    what = f"{cut} of {scored + cut} evaluation episodes were cut for a NaN or infinite value"
+    require(scored and (cut <= 1 or 19 * cut <= scored), f"{what}; {_episode_log.NONFINITE_REMEDY}")
+    if cut:
+        print(f"warning: {what}, and are left out of the score.", file=sys.stderr)
+
+
+def play(envs: Any, act: Callable[[Any], Any], args: Any, videos: Sequence[Path] = ()) -> Scores:
+    """Play --eval-episodes episodes, in rounds that count each env's first, so that short ones are not favoured.
+
+    The first rounds are filmed, one to each of `videos`.
+    """
+    wanted = args.eval_episodes or envs.num_envs
+    played: list[_episode_log.Episode] = []
+    for number in range(math.ceil(wanted / envs.num_envs)):
+        obs, _ = envs.reset(seed=args.seed, options={"round": number})
+        playing = np.arange(envs.num_envs) < wanted - number * envs.num_envs
+        finished = []
+        video = videos[number] if number < len(videos) else None
+        with envs.unwrapped.watching(video) if video or args.render else nullcontext() as show:
+            while playing.any():
+                if show and playing[0]:
+                    show()
+                obs, _, terminated, truncated, info = envs.step(act(obs))
+                finished += [episode for episode in _episode_log.episodes(info) if playing[episode.place]]
+                playing &= ~_episode_log.as_numpy(terminated | truncated)
+        played += sorted(finished, key=lambda episode: episode.place)
+    _require_enough(len(played), wanted - len(played))
+    places, returns, lengths, numbers = zip(*played, strict=True)
+    columns = {name: np.array([x.get(name, np.nan) for x in numbers]) for name in set().union(*numbers)}
+    return Scores(np.array(returns), np.array(lengths), np.array(places), columns, wanted - len(played))
+
+
+def videos(args: Any, each_episode: bool = False) -> list[Path]:
+    """Where --evaluate films to, if it does."""
+    names = [f"eval-{episode}" for episode in range(args.eval_episodes)] if each_episode else ["eval"]
+    return [Path(args.evaluate, "videos", f"{name}.mp4") for name in names] if args.capture_video else []
+
+
+def load(policy: Any, folder: str | None, script: str) -> None:
+    """Fill `policy` from a run folder, with a warning if other code than `script` trained it."""
+    _scripts.compare(Path(script), Path(str(folder)), run_folder.read_config(Path(str(folder)), "run"), resuming=False)
+    with run_folder.restoring(str(folder), "policy") as saved:
+        _state.restore(policy, saved)

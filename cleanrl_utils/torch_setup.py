@@ -1,0 +1,26 @@
+"""One call that makes the machine ready for a torch script."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from cleanrl_utils import distributed, export, machine
+
+
+def set_up(args: Any, work: int | None = None, hashed_seed: bool = False, tf32: bool = False) -> torch.device:
+    """Choose the device, threads and precision, seed every generator, and check the tools that the flags ask for.
+
+    `work` is a batch's size times a layer's width: small products gain nothing from more threads. `hashed_seed` gives
+    torch a seed of its own in each of torchrun's processes. `tf32` allows a GPU's coarser float32 products.
+    """
+    machine._set_up(args)
+    if args.export_onnx:
+        export.require_onnx()
+    device = distributed.choose_device(args.cuda, getattr(args, "device_rank", 0))
+    torch.set_num_threads(machine.cores() if work is None else max(1, min(machine.cores(), work // 32768)))
+    torch.set_float32_matmul_precision("high" if tf32 and device.type == "cuda" else "highest")
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    hashed = np.random.SeedSequence([args.seed, machine._rank()]).generate_state(1)[0]
+    torch.manual_seed(int(hashed) if hashed_seed else args.seed)
+    return device

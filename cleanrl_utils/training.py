@@ -1,0 +1,279 @@
+"""`Run`: a script's hold on its run folder while it trains. The loop, and all that happens in it, is the script's."""
+
+import json
+import math
+import shutil
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from cleanrl_utils import _episode_log, _state, compat, machine, replay, run_folder
+from cleanrl_utils.errors import EnvError, require
+from cleanrl_utils.evaluation import Scores
+
+_DIVERGED = "the loss is no longer finite; the last good checkpoint is kept. Try a lower learning rate"
+
+
+class _Stopped(Exception):
+    """Leaves the script's loop, once a run that was told to stop has been saved."""
+
+
+class Run:
+    """Entering it restores `state` under --resume, and switches `@compiled` on. Leaving it closes the envs.
+
+    `state` names all that a checkpoint holds: anything with `state_dict` and `load_state_dict`, vector envs, NumPy
+    generators, arrays, tensors, and lists and dicts of those or of plain values. The global generators, and any flag
+    that the loop changes, are saved too. `policy` is what --evaluate loads, or a function that returns it. The run ends
+    after `total` transitions. `setup` is printed and recorded.
+    """
+
+    def __init__(
+        self, args: Any, algorithm: str, script: str, state: dict[str, Any], policy: Any, total: int, **setup: Any
+    ) -> None:
+        self.args = args
+        self.state = state
+        self.total = total
+        self.step = 0  # transitions so far
+        self.folder: Any = None  # the Path, from the first iteration on
+        self._script = algorithm, script
+        self._policy = policy
+        self._setup = setup
+        self._device = setup["device"] if hasattr(setup.get("device"), "type") else None  # torch's
+        self._envs: Any = next((x for x in state.values() if isinstance(x, VectorEnv)), None)
+        self._width = self._envs.num_envs if self._envs else args.num_envs  # transitions in a step of the envs
+        self._episodes = _episode_log.EpisodeLog()
+        self._own = {"generators": _state.Generators(self._device), "episodes": self._episodes}
+        self._first_flags = dict(vars(args))
+        self._saved_flags: dict[str, Any] = {}
+        self._began = 0  # the step at which this iteration began
+        self._counting = True
+        self._shown = math.inf  # when the progress bar last moved; it appears with the first metrics
+        self._scores: Scores | None = None
+        self._stack = ExitStack()
+        self._open: Any = None  # the folder's own `Run`
+
+    # What a script calls
+
+    def iterations(self, checkpoint_interval: int) -> Iterator[float]:
+        """Yield the share of the run that is done, until all is. Saves when due, and saves and exits on a signal."""
+        self._start()
+        while self.step < self.total and not self._stopping():
+            self._began = self.step
+            yield self.step / self.total
+            self._end_iteration(checkpoint_interval)
+        self.save()
+        if self.step < self.total:
+            raise _Stopped
+
+    def record(self, info: dict[str, Any]) -> None:
+        """Count a step of the envs, or the steps whose `info` has been stacked, and log the episodes that ended."""
+        if self._counting:
+            if info:
+                self._episodes.add(self.step, info)
+            self.step += math.prod(info["_episode"].shape) if "_episode" in info else self._width
+
+    def due(self, interval: int, or_last: bool = False) -> bool:
+        """Whether this iteration has passed a multiple of `interval`. The last one is due only if `or_last`."""
+        if self.step >= self.total:
+            return or_last
+        return interval > 0 and self.step // interval > self._began // interval
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Log numbers or scalar tensors, with the speed. Stops the run if a loss or a weight is no longer finite."""
+        values = {tag: float(value) for tag, value in metrics.items()}
+        require(all(math.isfinite(x) for tag, x in values.items() if tag.endswith("loss")), _DIVERGED)
+        self._flush()
+        values["charts/nonfinite_resets"] = self._episodes.nonfinite
+        if self._episodes.overflows is not None:
+            values["charts/overflows"] = self._episodes.overflows
+        self._write(values | {"charts/SPS": self.speed()})
+        self._shown = min(self._shown, 0)
+
+    def speed(self) -> int:
+        """Transitions per second, over the whole run."""
+        return int(self.step / self._open.logger.seconds()) if self._open else 0
+
+    def videos(self, wanted: bool) -> list[Path]:
+        """Where an evaluation at this step films to."""
+        return [self.folder / "videos" / f"step-{self.step}.mp4"] if wanted and self._open else []
+
+    def log_evaluation(self, scores: Scores, more: Mapping[str, Any] | None = None) -> None:
+        self._flush()
+        self._scores = scores
+        extras = {f"eval/{name}": value for name, value in scores.extras().items()}
+        self._write({"eval/episodic_return": scores.returns.mean(), **extras, **(more or {})})
+
+    def refilling(self, buffer: replay.Ring) -> Iterator[None]:
+        """Yield until a buffer that the checkpoint left out is as full as it was. These steps are not counted."""
+        if len(buffer) < buffer.refill:
+            self._start()
+            unsaved = "The replay buffer was not saved (see --save-replay)"
+            print(f"{unsaved}: refilling it with {buffer.refill} uncounted steps.")
+            self._counting = False
+            while len(buffer) < min(buffer.refill, buffer.size) and not self._stopping():
+                yield
+            self._counting = True
+
+    def save(self) -> None:
+        self._flush()
+        if self.args.save_model:
+            flags = {name: x for name, x in vars(self.args).items() if x != self._first_flags.get(name)}
+            checkpoint = {name: self._capture(value) for name, value in self.state.items()}
+            checkpoint["run"] = _state.capture(self._own) | {"flags": flags}
+            self._store(
+                checkpoint, _state.capture(self._policy) if hasattr(self._policy, "state_dict") else self._policy()
+            )
+
+    def finish(self) -> None:
+        """Write and print the result, with the last evaluation."""
+        if self._open:
+            log = self._episodes
+            more: dict[str, float] = {"nonfinite_resets": log.nonfinite} if log.nonfinite else {}
+            if log.successes:
+                more["train_success_rate"] = statistics.fmean(log.successes)
+            if self._scores:
+                more |= {f"eval_{name}": value for name, value in self._scores.extras().items()}
+            score = float(self._scores.returns.mean()) if self._scores else None
+            print(json.dumps(self._open.finish(self.step, score, **more)))
+
+    # Opening and closing
+
+    def __enter__(self) -> Self:
+        with ExitStack() as self._stack:
+            if self._envs:
+                self._stack.callback(self._envs.close)
+                same_step = self._envs.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
+                require(same_step, "the vector env must be made with autoreset_mode=AutoresetMode.SAME_STEP")
+            _state.check(self.state)
+            require("run" not in self.state, "the state's name 'run' is taken; choose another")
+            self._unbounded = self._nonfinite_weights()  # such as the bounds of an action that has none
+            self._join()
+            if self.args.resume:
+                self._folder = self._in_charge(run_folder._locked(self.args, self._script[1], self.total))
+                self._restore()
+            self._compiled = self.args.compile and (self._device is None or machine.can_compile())
+            if self._compiled and self._device is not None:
+                from cleanrl_utils import compiling
+
+                mode = getattr(self.args, "compile_mode", "reduce-overhead")
+                self._stack.enter_context(compiling._switched_on(self._device.type == "cuda", mode))
+            stack = self._stack.pop_all()
+        self._stack = stack
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
+        if (
+            self._open
+            and isinstance(error, Exception)
+            and getattr(self._envs and self._envs.unwrapped, "failed", False)
+        ):
+            self._after_env_failure(error)
+        return bool(self._stack.__exit__(kind, error, traceback)) or kind is _Stopped
+
+    def _after_env_failure(self, error: Exception) -> None:
+        """The learner is sound, so save it. An env that was unusable from its first step leaves no folder."""
+        if isinstance(error, EnvError) and not self.step and not self.args.resume:
+            shutil.rmtree(self.folder)
+        elif not self._nonfinite_weights() - self._unbounded:
+            self._episodes.waiting.clear()
+            self.step = self._began
+            self.save()
+
+    def _restore(self) -> None:
+        saved = run_folder._read(Path(self.args.resume), "checkpoint", exact=True)
+        self.step = self._began = saved["step"]
+        with run_folder._fitting(self.args.resume, "checkpoint"):
+            checkpoint = self._own_part(compat._upgraded(saved, self.args))
+            own = checkpoint["run"]
+            for name, value in self.state.items():
+                if name in checkpoint:
+                    require(_state.restore(value, checkpoint[name]) is value, f"the state's {name!r} has another shape")
+                else:
+                    print(f"The checkpoint has no {name!r}, so that starts afresh.")
+            self._saved_flags = own.pop("flags")
+            _state.restore(self._own, own)  # last, since replaying episodes may draw random numbers
+
+    def _start(self) -> None:
+        if self.folder or self._open is False:
+            return
+        setup = self._setup | {"device": str(self._setup["device"]), "compiled": self._compiled}
+        if self._envs:
+            setup |= self._envs.metadata.get("setup", {"backend": type(self._envs.unwrapped).__name__})
+        for buffer in self.state.values():
+            if isinstance(buffer, replay.Ring):
+                setup["replay_gb"] = float(f"{buffer.bytes / 1e9:.3g}")
+        setup["format_version"] = run_folder.FORMAT_VERSION
+        if not self.args.resume:
+            self._folder = self._in_charge(run_folder._locked(self.args, self._script[1], self.total))
+        first_args = type(self.args)(**{name: self._first_flags[name] for name in self.args.__dataclass_fields__})
+        self._open = self._in_charge(run_folder._opened(self._folder, first_args, *self._script, self.total, setup))
+        self.folder = self._folder
+        self._open = self._open or False
+        vars(self.args).update(self._saved_flags)
+        if not self.args.resume:
+            self.save()
+
+    # Each iteration
+
+    def _end_iteration(self, checkpoint_interval: int, show: bool = True) -> None:
+        require(self.step > self._began, "an iteration took no step: call run.record(info) after each envs.step")
+        if self.due(checkpoint_interval):
+            self.save()
+        if show and self._open and (time.monotonic() - self._shown > 0.1 or self.step >= self.total):
+            self._open.logger.progress(self.step)
+            self._shown = time.monotonic()
+
+    def _write(self, values: dict[str, Any]) -> None:
+        if self._open:
+            self._open.logger.scalars(self.step, values)
+
+    def _nonfinite_weights(self) -> set[str]:
+        weights = _state.capture(self.state.get("modules", {}))
+        return {
+            name for name, x in weights.items() if not (x.isfinite() if hasattr(x, "cpu") else np.isfinite(x)).all()
+        }
+
+    def _flush(self) -> None:
+        require(not self._nonfinite_weights() - self._unbounded, _DIVERGED)
+        found, cut = self._all_episodes()
+        log = self._episodes
+        if self._open:
+            log.write(found, cut, self._open.logger)
+        hopeless = log.too_many_cuts(self._width) or (self.step >= self.total and log.nonfinite and not log.scored)
+        what = f"{log.nonfinite} episodes were cut for a NaN or infinite value, and {log.scored} were not"
+        require(not hopeless, f"{what}; {_episode_log.NONFINITE_REMEDY}")
+
+    def _capture(self, value: Any) -> Any:
+        if isinstance(value, replay.Ring):
+            small = value.bytes * self._processes() <= value.largest_saved
+            return value.state_dict(rows=small or self.args.save_replay)
+        return _state.capture(value)
+
+    # What differs with several processes
+
+    def _processes(self) -> int:
+        return 1
+
+    def _join(self) -> None:
+        pass
+
+    def _in_charge(self, context: AbstractContextManager[Any]) -> Any:
+        return self._stack.enter_context(context)
+
+    def _stopping(self) -> bool:
+        return bool(self._open.stop_signal)
+
+    def _own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+        return checkpoint
+
+    def _all_episodes(self) -> tuple[list[Any], int]:
+        return self._episodes.take()
+
+    def _store(self, checkpoint: dict[str, Any], policy: dict[str, Any]) -> None:
+        self._open.save(self.step, checkpoint, policy)
