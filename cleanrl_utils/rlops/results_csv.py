@@ -77,8 +77,8 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _is_ours(cells: list[str]) -> bool:
-    """The header, or a run's first row, by which a file is known even if its header has been changed."""
-    return _is_header(cells) or any(cell.startswith('{"config": ') for cell in cells)
+    """The header, less one column at most, or a run's first row, by which a file is known under any header."""
+    return len(set(COLUMNS) - set(_names(cells))) <= 1 or any(cell.startswith('{"config": ') for cell in cells)
 
 
 def _body(path: Path) -> list[tuple[int, dict[str, str]]]:
@@ -88,8 +88,8 @@ def _body(path: Path) -> list[tuple[int, dict[str, str]]]:
     rows = spreadsheet.read_rows(path, _is_ours)
     top = next(i for i, (_, cells) in enumerate(rows) if _is_ours(cells))
     if not _is_header(rows[top][1]):
-        above = _names(rows[top - 1][1]) if top else []
-        missing = ", ".join(name for name in COLUMNS if name not in above)
+        present = {name for _, cells in rows[: top + 1] for name in _names(cells)}
+        missing = ", ".join(name for name in COLUMNS if name not in present)
         raise UserError(f"{path} has no column named {missing}; restore the header {','.join(COLUMNS)}")
     header = _names(rows[top][1])
     body = []

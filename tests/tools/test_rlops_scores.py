@@ -10,9 +10,9 @@ import pytest
 from helpers import ROOT, read_json
 from pytest import approx
 from run_makers import foreign_run, own_run
-from tool_helpers import compare
+from tool_helpers import compare, table
 
-from cleanrl_utils import run_folder
+from cleanrl_utils import run_folder, spreadsheet
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
 from cleanrl_utils.rlops import events, local, options, results_csv, tables
@@ -36,8 +36,8 @@ def test_a_score_comes_from_the_end_and_the_table_says_how(runs, metric, points,
     own_run(runs, "a", "E-v0", 1, range(1, points + 1), metric=metric)
     flags = ["--metric-last-n-average-window", str(window)] if window else []
     parsed, experiments = options.parse(["--filters", f"a?metric={metric}", *flags])
-    table = tables._scores(rlops.compare(parsed, experiments), parsed.window)
-    assert table.rows["E-v0"] == [f"{score:.2f} ± 0.00 (n=1)"] and caption in table.caption
+    shown = tables._scores(rlops.compare(parsed, experiments), parsed.window)
+    assert shown.rows["E-v0"] == [f"{score:.2f} ± 0.00 (n=1)"] and caption in shown.caption
 
 
 def test_the_episodes_of_cleanrls_final_evaluation_are_all_averaged(runs):
@@ -138,10 +138,16 @@ def test_edits_to_a_file_without_a_count_of_rows_are_named(tmp_path, name, start
     assert sign in series.notes[0]
 
 
-@pytest.mark.parametrize(("old", "new"), [("value", "return"), (",".join(results_csv.COLUMNS), "")])
+@pytest.mark.parametrize(("old", "new"), [("value,points", "return,n"), (",".join(results_csv.COLUMNS), "")])
 def test_a_renamed_or_lost_header_is_named(result_file, old, new):
     result_file.write_text(result_file.read_text().replace(old, new, 1))
     with pytest.raises(UserError, match=r"a__E-v0.csv has no column named .*value"):
+        compare("--filters a --runs-dir results")
+
+
+def test_a_deleted_column_is_named(result_file):
+    spreadsheet.write_rows(result_file, [row[:-1] for row in table(result_file)])
+    with pytest.raises(UserError, match="no column named about;"):
         compare("--filters a --runs-dir results")
 
 
