@@ -20,7 +20,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from cleanrl_utils import cli, compat, evaluation, flags
+from cleanrl_utils import cli, compat, evaluation, flags, machine
 from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import importing, require
 from cleanrl_utils.replay import Ring
@@ -63,9 +63,7 @@ class Args:
 
     env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = field(
-        default=None, kw_only=True
-    )  # further env processes; by default, if it is slow
+    num_workers: flags.Few | None = field(default=None, kw_only=True)  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
     num_envs: flags.EnvCount = 1  # envs stepped side by side
     unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
@@ -76,9 +74,7 @@ class Args:
     batch_size: flags.BatchSize = 256  # samples per critic step
     gamma: flags.Fraction = 0.99  # discount factor
     tau: flags.Fraction = 0.005  # how far the target networks move after each actor step
-    exploration_noise: flags.NonNegative = (
-        0.1  # standard deviation of the action noise, in halves of each action's range
-    )
+    exploration_noise: flags.NonNegative = 0.1  # the action noise's deviation, in halves of each action's range
     learning_starts: flags.Natural = 25_000  # transitions with uniformly random actions before learning
     num_updates: flags.Count = 1  # critic steps per step of the envs, however many envs there are
     policy_frequency: flags.Count = 2  # critic steps per actor step, and steps of the envs per iteration
@@ -275,6 +271,7 @@ def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
     device = jax_setup.set_up(args)[0]
+    machine.require_memory(32 * args.policy_frequency * args.batch_size * args.hidden_size, "an update", "--batch-size")
     envs = gym_vector.training_envs(make_env, args)
     obs_size, _, action_size = Sizes.of(envs)
     low, high = finite_bounds(envs.single_action_space, args.unbounded_scale)

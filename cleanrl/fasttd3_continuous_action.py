@@ -52,9 +52,7 @@ class Args:
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = (
-        None  # episodes per evaluation; by default one per evaluation env; 0 turns it off
-    )
+    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
     eval_interval: flags.Natural = 5000  # iterations between evaluations; 0 evaluates only at the end
     render_interval: flags.Natural = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
     save_interval: flags.Natural = 5000  # iterations between checkpoints; 0 saves only on stopping
@@ -80,9 +78,7 @@ class Args:
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes that step Gymnasium envs; by default one per further core
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
-    action_bounds: flags.Positive = (
-        1.0  # where the task has no bounds, as in Isaac Lab, actions lie within plus or minus this
-    )
+    action_bounds: flags.Positive = 1.0  # where the task has no bounds, actions lie within plus or minus this
     num_envs: flags.EnvCount = 128  # envs stepped side by side, in each process
     short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
 
@@ -108,9 +104,7 @@ class Args:
     actor_learning_rate: flags.Positive = 3e-4  # at the start of the cosine schedule
     actor_learning_rate_end: flags.NonNegative = 3e-4  # at its end
     weight_decay: flags.NonNegative = 0.1  # AdamW's decay, on all parameters
-    saturation_penalty: flags.NonNegative = (
-        0.0  # cost of the actor's squared output before tanh, where gradients can vanish
-    )
+    saturation_penalty: flags.NonNegative = 0.0  # cost of the actor's squared output before tanh
     use_grad_norm_clipping: bool = False  # clip gradients to --max-grad-norm
     max_grad_norm: flags.NonNegative = 0.0  # 0 does not clip
 

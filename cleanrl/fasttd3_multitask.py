@@ -49,9 +49,7 @@ class Args:
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 4096  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = (
-        None  # episodes per evaluation; by default one per evaluation env; 0 turns it off
-    )
+    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
     eval_interval: flags.Natural = 5000  # iterations between evaluations; 0 evaluates only at the end
     render_interval: flags.Natural = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
     save_interval: flags.Natural = 5000  # iterations between checkpoints; 0 saves only on stopping
@@ -98,9 +96,7 @@ class Args:
     actor_learning_rate: flags.Positive = 3e-4  # at the start of the cosine schedule
     actor_learning_rate_end: flags.NonNegative = 3e-4  # at its end
     weight_decay: flags.NonNegative = 0.1  # AdamW's decay, on all parameters
-    saturation_penalty: flags.NonNegative = (
-        0.0  # cost of the actor's squared output before tanh, where gradients can vanish
-    )
+    saturation_penalty: flags.NonNegative = 0.0  # cost of the actor's squared output before tanh
     use_grad_norm_clipping: bool = False  # clip gradients to --max-grad-norm
     max_grad_norm: flags.NonNegative = 0.0  # 0 does not clip
 
@@ -120,7 +116,7 @@ class Args:
         require(self.v_min <= 0 < self.v_max or not self.reward_normalization, "--v-min and --v-max must enclose 0")
         require(self.std_min <= self.std_max, "--std-min must be at most --std-max")
         require(self.buffer_size >= self.num_steps, "--buffer-size must be at least --num-steps")
-        require(self.env_id in TASK_SETS, f"--env-id must be {' or '.join(TASK_SETS)}, not {self.env_id}")
+        metaworld.require_known(self.env_id, TASK_SETS)
         require(self.num_envs >= len(TASK_SETS[self.env_id]), "--num-envs must be at least the number of tasks")
 
 

@@ -48,9 +48,7 @@ class Args:
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 1024  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = (
-        None  # episodes per evaluation; by default one per evaluation env; 0 turns it off
-    )
+    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
     eval_interval: flags.Natural = 5000  # iterations between evaluations; 0 evaluates only at the end
     render_interval: flags.Natural = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
     save_interval: flags.Natural = 5000  # iterations between checkpoints; 0 saves only on stopping
@@ -102,9 +100,7 @@ class Args:
     actor_learning_rate: flags.Positive = 3e-4  # at the start of the cosine schedule
     actor_learning_rate_end: flags.NonNegative = 3e-4  # at its end
     weight_decay: flags.NonNegative = 0.1  # AdamW's decay, on all parameters
-    saturation_penalty: flags.NonNegative = (
-        0.0  # cost of the actor's squared output before tanh, where gradients can vanish
-    )
+    saturation_penalty: flags.NonNegative = 0.0  # cost of the actor's squared output before tanh
     use_grad_norm_clipping: bool = False  # clip gradients to --max-grad-norm
     max_grad_norm: flags.NonNegative = 0.0  # 0 does not clip
 

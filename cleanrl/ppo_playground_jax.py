@@ -47,18 +47,14 @@ class Args:
     preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 60_000_000  # transitions over all envs, rounded down to whole iterations
     seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
-    num_seeds: Annotated[int, flags.Range(1, 1024)] = (
-        1  # train --seed and those after it side by side, each into a run folder of its own
-    )
+    num_seeds: Annotated[int, flags.Range(1, 1024)] = 1  # train --seed and those after it, each into its own folder
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = (
-        None  # episodes per evaluation; by default one per evaluation env; 0 turns it off
-    )
+    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
     eval_interval: flags.Natural = 10_000_000  # transitions between evaluations; 0 evaluates only at the end
     checkpoint_interval: flags.Natural = 10_000_000  # transitions between checkpoints; 0 saves only on stopping
     save_model: bool = True  # write the policy and the checkpoint
@@ -71,9 +67,7 @@ class Args:
 
     env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto is jax, which is MJX; envpool is refused
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
-    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = (
-        None  # the task's own steps per transition; by default the task's
-    )
+    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
     use_domain_randomization: bool = False  # give each training env a perturbed model of its own
     privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
@@ -349,11 +343,12 @@ def train(args: Args) -> list[Path]:
     sim = MjxEnvs(make_env(args, True), args, args.num_envs // len(replicas.devices), restarts, args.privileged_critic)
     floats = 4 * (sim.critic_obs_size + sim.action_size) + max(args.value_hidden_layer_sizes, default=0)
     machine.require_memory(4 * floats * args.per_iteration * args.num_seeds, "a rollout", "--batch-size or --num-seeds")
-    replicas.build(initial_state, iteration, sim)  # all of `State` is saved, and --resume brings it back
+    replicas.build(initial_state, iteration, sim)
+    state: dict[str, Any] = {}  # what --resume brings back beside each seed's `State`
     evaluator = Evaluator(make_env, best_actions, args)
     total = args.total_timesteps // args.per_iteration * args.per_iteration
 
-    with replicas.runs(ALGORITHM, __file__, policy_of, total) as runs:
+    with replicas.runs(ALGORITHM, __file__, state, policy_of, total) as runs:
         for progress in replicas.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - (1 - args.final_lr_share) * progress)
             for run, (info, metrics) in zip(runs, replicas.step(learning_rate), strict=True):

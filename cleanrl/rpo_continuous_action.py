@@ -57,9 +57,7 @@ class Args:
 
     env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = field(
-        default=None, kw_only=True
-    )  # further env processes; by default, if it is slow
+    num_workers: flags.Few | None = field(default=None, kw_only=True)  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
     num_envs: flags.EnvCount = 1  # envs stepped side by side
     num_steps: flags.Count = 2048  # steps per env in each iteration

@@ -46,9 +46,7 @@ class Args:
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = (
-        None  # episodes per evaluation; by default one per evaluation env; 0 turns it off
-    )
+    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
     eval_interval: flags.Natural = 2_000_000  # transitions between evaluations; 0 evaluates only at the end
     checkpoint_interval: flags.Natural = 2_000_000  # transitions between checkpoints; 0 saves only on stopping
     save_model: bool = True  # write the policy and the checkpoint
@@ -64,9 +62,7 @@ class Args:
 
     env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
-    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = (
-        None  # the task's own steps per transition; by default the task's
-    )
+    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
     use_domain_randomization: bool = False  # give each training env a perturbed model of its own
     privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together

@@ -126,7 +126,7 @@ def parse_args(
         saved |= {
             name: flags[name] for name in ("track", "capture_video", "export_onnx", "env_backend") if name in flags
         }
-        saved["eval_episodes"] = saved["eval_episodes"] or flags["eval_episodes"]
+        saved["eval_episodes"] = saved.get("eval_episodes") or flags["eval_episodes"]
     for name in sorted((given.keys() & saved.keys()) - adjustable):
         require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")
     return cls(**saved | given)

@@ -33,7 +33,7 @@ def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
             resume="allow",
             reinit="create_new",  # one process may train several seeds
             dir=folder,
-            tags=config["tags"],
+            tags=config.get("tags"),
         )
     except (wandb.Error, ValueError) as error:
         raise UserError(f"--track: {error} Run `wandb login`, or set WANDB_MODE=offline") from None

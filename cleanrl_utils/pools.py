@@ -15,6 +15,11 @@ import gymnasium as gym
 from cleanrl_utils import machine
 
 DM_CONTROL_ID = re.compile(r"dm_control/(\w+)-(\w+)-v0")
+_UNFAITHFUL = {  # the start of an id: how EnvPool 1.2.5 differs
+    "dm_control/finger-": "its MuJoCo 3.6 gives the finger far softer contacts than 4.2 does",
+    "dm_control/cartpole-two_poles": "the upper poles start with a tenth of the spread",
+    "dm_control/cartpole-three_poles": "the same",
+}
 
 
 @contextmanager
@@ -47,14 +52,16 @@ def task_name(env_id: str) -> str | None:
 
 
 def is_faithful(env_id: str) -> bool:
-    """Whether a policy carries over from EnvPool. Its MuJoCo 3.6 gives the finger far softer contacts than 4.2 does."""
-    return not env_id.startswith("dm_control/finger-")
+    """Whether EnvPool's task is the same one, so that a policy carries over. tests/envs/test_fidelity.py decides."""
+    return not env_id.startswith(tuple(_UNFAITHFUL))
 
 
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
     """A pool of one env per seed. For dm_control it is not meant for rendering."""
     if options.get("render_mode") and sys.platform == "linux":
         ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # MuJoCo exits without it: EnvPool's own copy has another name
+    if env_id in ("Humanoid-v4", "HumanoidStandup-v4"):
+        options.setdefault("post_constraint", True)  # or the 84 contact forces are all 0
     with _envpool() as envpool, tempfile.TemporaryDirectory() as assets:
         if DM_CONTROL_ID.fullmatch(env_id):
             # Each env holds its own 12 MB picture of the sky. A tiny one leaves the physics as it is.

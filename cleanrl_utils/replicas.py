@@ -101,7 +101,9 @@ class Replicas:
         self.iteration = jax_setup._Compiled(iteration, self.args, transform, {"sim": sim})
 
     @contextmanager
-    def runs(self, algorithm: str, script: str, policy_of: Callable[[Any], Any], total: int) -> Iterator[list[Run]]:
+    def runs(
+        self, algorithm: str, script: str, state: dict[str, Any], policy_of: Callable[[Any], Any], total: int
+    ) -> Iterator[list[Run]]:
         """A run for each seed. The first is opened last, so that it gets the stop signal; it has the launcher's key."""
         setup: dict[str, Any] = {"device": ",".join(map(str, self.devices)), "backend": self.sim.backend}
         setup["time_limit"] = self.sim.time_limit
@@ -113,7 +115,9 @@ class Replicas:
             own = _Own(self, index)
             policy = partial(lambda agent: jax_setup.to_arrays(policy_of(agent.value())), agent)
             keyless = {"run_key": None} if index else {}
-            own.run = Run(args, algorithm, script, {"modules": agent, "own": own}, policy, total, **setup, **keyless)
+            own.run = Run(
+                args, algorithm, script, {"modules": agent, "own": own, **state}, policy, total, **setup, **keyless
+            )
             self.all.append(own.run)
         with ExitStack() as stack:
             for run in reversed(self.all):

@@ -1,6 +1,7 @@
 """The GPU paths. Skipped without a GPU; with one, run `pytest tests/test_cuda.py` on its own."""
 
 import json
+from contextlib import ExitStack
 
 import fasttd3_helpers
 import numpy as np
@@ -10,6 +11,7 @@ from helpers import argv, only_run, python, read_json, train, weights
 
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl_utils import playground
+from cleanrl_utils.training import Run
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda", 0)
@@ -78,27 +80,32 @@ def test_the_bridge_is_safe_when_either_stream_lags(bridge):
 
 
 @pytest.mark.parametrize("agent", ["fasttd3", "fasttd3_simbav2"])
-def test_fasttd3_with_cuda_graphs_matches_eager(bridge, agent):
-    torch.set_float32_matmul_precision("highest")
-    fasttd3_helpers.check_compiled_matches_eager(f"--cuda --no-amp --agent {agent}", GPU, 2e-4)
+def test_fasttd3_with_cuda_graphs_matches_eager(bridge, agent, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda _: None)  # TF32 would hide a real difference
+    fasttd3_helpers.check_compiled_matches_eager(tmp_path, f"--cuda --no-amp --agent {agent}", 2e-4)
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
-def test_an_iteration_in_mixed_precision_never_waits_for_the_gpu(bridge, dtype):
+def test_an_iteration_in_mixed_precision_never_waits_for_the_gpu(bridge, dtype, tmp_path, monkeypatch):
     import jax
 
     torch._dynamo.reset()
-    learner = fasttd3_helpers.started(f"--cuda --compile --amp-dtype {dtype}", GPU)
-    for _ in range(20):
-        learner.iterate()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        with jax.transfer_guard("disallow"):
-            for _ in range(20):
-                learner.iterate()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert np.isfinite(learner.read_metrics()["qf_loss"]) and learner.critic_adam.steps > 60
+    end_iteration = Run._end_iteration
+
+    def watched(run, interval):
+        """From iteration 21 to 40, in which nothing is logged."""
+        end_iteration(run, interval)
+        if run.iteration == 20:
+            torch.cuda.set_sync_debug_mode("error")
+            guards.callback(torch.cuda.set_sync_debug_mode, "default")
+            guards.enter_context(jax.transfer_guard("disallow"))
+        if run.iteration == 40:
+            guards.close()
+
+    monkeypatch.setattr(Run, "_end_iteration", watched)
+    with ExitStack() as guards:
+        folder = fasttd3_helpers.train(tmp_path, f"--cuda --compile --amp-dtype {dtype} --total-timesteps 41")
+    assert weights(folder)["critic.steps"] > 60
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     assert not torch._dynamo.utils.counters["graph_break"]
 
@@ -107,7 +114,7 @@ def test_fasttd3_trains_under_torchrun_with_nccl_then_resumes_and_plays(bridge, 
     torchrun = ["-m", "torch.distributed.run", "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     flags = fasttd3_helpers.argv(tmp_path, "--cuda --compile")
     done = python(*torchrun, "--local-addr", "127.0.0.1", fasttd3.__file__, *flags)
-    assert done.returncode == 0 and "device=cuda:0, jax_device=cuda:0" in done.stdout, done.stderr
+    assert done.returncode == 0 and done.stdout.count("device=cuda:0") == 2, done.stderr
     folder = only_run(tmp_path)
     done = python(fasttd3.__file__, "--resume", folder, "--total-timesteps", 24, "--no-compile", "--export-onnx")
     assert done.returncode == 0, done.stderr

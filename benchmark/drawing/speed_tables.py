@@ -64,6 +64,13 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "Start-up, cold (s)": "{startup_cold_s:.0f}",
         "Peak (MB)": "{peak_mb:,.0f}",
     },
+    "speed_release": {
+        "Script": "{script}",
+        "Settings": "{settings}",
+        "Steps/s: release, now": "{release_steps_per_second:,.0f}, {now_steps_per_second:,.0f}",
+        "Ratio (range)": "{ratio:.2f} ({lowest:.2f}–{highest:.2f})",
+        "Peak (MB): release, now": "{release_peak_mb:,.0f}, {now_peak_mb:,.0f}",
+    },
     "rlops_speed": {
         "Reader": "{reader}",
         "Runs × points": "{runs:,.0f} × {points:,.0f}",

@@ -46,15 +46,17 @@ def steps_per_second(contender: str, args: ddpg.Args) -> float:
 
 def flops_per_step(args: ddpg.Args) -> float:
     """The matrix products that the algorithm needs, as torch counts them."""
-    import numpy as np
+    import torch
     from torch.utils.flop_counter import FlopCounterMode
 
-    envs, rng = ddpg.Envs(args, training=True), np.random.default_rng(0)
-    replay, learner = ddpg.Replay(envs, args), ddpg.Learner(envs, dataclasses.replace(args, compile=False, cuda=False))
-    envs.reset(envs.ids)
-    ddpg.collect(envs, replay, None, rng, args)
+    env = ddpg.make_env(args.env_id)
+    obs_size, bounds = ddpg.gym.spaces.flatdim(env.observation_space), ddpg.finite_bounds(env.action_space, 1)
+    columns = ddpg.ReplayBuffer(obs_size, len(bounds[0]), args).columns
+    batches: Any = {
+        name: torch.zeros(args.policy_frequency, args.batch_size, *x.shape[1:]) for name, x in columns.items()
+    }
     with FlopCounterMode(display=False) as counter:
-        learner.update(replay.sample(rng, args.policy_frequency, args.batch_size))
+        ddpg.gradient_steps(ddpg.Agent(obs_size, *bounds, args), batches, args)
     return counter.get_total_flops() / args.policy_frequency
 
 

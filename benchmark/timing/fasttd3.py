@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cleanrl import fasttd3_playground as fasttd3
-from cleanrl_utils import storage
+from cleanrl_utils import compiling, optim, storage, torch_setup
+from cleanrl_utils.envs import playground_vector
 from timing.measuring import peak_flops, write_table
 
 GPU = torch.cuda.is_available()
@@ -23,7 +25,41 @@ MODES = ["default", "reduce-overhead", "max-autotune"] if GPU else ["default"]
 
 def settings(env_id: str, *flags: str) -> tuple[fasttd3.Args, torch.device]:
     args = fasttd3.parse_args(["--env-id", env_id, *([] if GPU else ["--preset", "fast"]), *flags])
-    return args, fasttd3.prepare(args)
+    return args, torch_setup.set_up(args, hashed_seed=True, tf32=True)
+
+
+class Parts:
+    """What the script's `train` builds, so that each part of its loop can be timed alone."""
+
+    def __init__(self, args: fasttd3.Args, device: torch.device) -> None:
+        envs = playground_vector.training_envs(fasttd3.make_env, args, fasttd3.Restarts(args.short_envs), device)
+        self.args, self.sizes = args, fasttd3.Sizes.of(envs)
+        self.agent = fasttd3.Agent(*self.sizes, args).to(device)
+        self.explorer = fasttd3.Explorer(envs, self.agent, fasttd3.ReplayBuffer(self.sizes, device, args), args)
+        self.adams = [optim.AdamW(x.parameters(), args.weight_decay) for x in (self.agent.critics, self.agent.policy)]
+        for adam in self.adams:
+            adam.lr.fill_(args.critic_learning_rate)
+        self.updates = 0
+        self.explorer.start()
+        for _ in range(args.learning_starts):
+            self.explorer.step()
+
+    def compiling(self) -> AbstractContextManager[None]:
+        return compiling._switched_on(GPU, self.args.compile_mode) if self.args.compile else nullcontext()
+
+    def sample(self) -> fasttd3.Batch:
+        return fasttd3.sample(self.agent, self.explorer.replay, self.args)
+
+    def update(self, batch: fasttd3.Batch) -> None:
+        fasttd3.update_critics(self.agent, self.adams[0], batch, torch.randn_like(batch["actions"]), self.args)
+        self.updates += 1
+        if self.updates % self.args.policy_frequency == 0:
+            fasttd3.update_actor(self.agent, self.adams[1], batch, self.args)
+
+    def iterate(self) -> None:
+        self.explorer.step()
+        for _ in range(self.args.num_updates):
+            self.update(self.sample())
 
 
 def seconds(work: Callable[[], object], calls: int) -> float:
@@ -37,41 +73,42 @@ def seconds(work: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - began) / calls
 
 
-def time_round(learner: fasttd3.Learner) -> dict[str, float]:
+def time_round(learner: Parts) -> dict[str, float]:
     """Milliseconds per iteration: of the whole, and of each part when it runs alone."""
-    batch, updates = learner.sample(), learner.args.num_updates
-    return {
-        "iteration_ms": 1e3 * seconds(learner.iterate, 100),
-        "simulator_ms": 1e3 * seconds(learner.collect, 40),
-        "sampling_ms": 1e3 * seconds(learner.sample, 40) * updates,
-        "update_ms": 1e3 * seconds(lambda: learner.update(batch), 40) * updates,
-    }
+    with learner.compiling():
+        seconds(learner.iterate, 20)
+        batch, updates = learner.sample(), learner.args.num_updates
+        return {
+            "iteration_ms": 1e3 * seconds(learner.iterate, 100),
+            "simulator_ms": 1e3 * seconds(learner.explorer.step, 40),
+            "sampling_ms": 1e3 * seconds(learner.sample, 40) * updates,
+            "update_ms": 1e3 * seconds(lambda: learner.update(batch), 40) * updates,
+        }
 
 
-def memory_per_announced_byte(learner: fasttd3.Learner) -> float:
+def memory_per_announced_byte(learner: Parts) -> float:
     """How far the peak grows when a replay buffer of 1.9 GB is filled, sampled and saved."""
-    slots = int(1.9e9 * learner.replay.slots / learner.replay.bytes)
-    args, step = dataclasses.replace(learner.args, buffer_size=slots, total_timesteps=slots), learner.collect()
+    small = learner.explorer.replay
+    slots = int(1.9e9 * small.size / small.bytes)
+    args = dataclasses.replace(learner.args, buffer_size=slots, total_timesteps=slots)
     before = torch.cuda.memory_allocated() if GPU else psutil.Process().memory_info().rss
     if GPU:
         torch.cuda.reset_peak_memory_stats()
-    learner.replay = fasttd3.Replay(learner.envs, args)
+    replay = fasttd3.ReplayBuffer(learner.sizes, learner.agent.support.device, args)
     for _ in range(slots):
-        learner.replay.add(step)
-    learner.sample()
+        replay.add(**{name: small.newest(name) for name in small.columns})
+    fasttd3.sample(learner.agent, replay, args)
     with tempfile.TemporaryDirectory() as folder:
-        storage.save_tree(Path(folder, "checkpoint.npz"), learner.state_dict())
+        storage.save_tree(Path(folder, "checkpoint.npz"), replay.state_dict())
     peak = torch.cuda.max_memory_allocated() if GPU else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return (peak - before) / learner.replay.bytes
+    return (peak - before) / replay.bytes
 
 
 def learner_speed(env_id: str, rounds: int, output: Path) -> None:
     learners = {}
     for mode in ["eager", *MODES]:
         args, device = settings(env_id, *(["--no-compile"] if mode == "eager" else ["--compile-mode", mode]))
-        learners[mode] = learner = fasttd3.Learner(args, device)
-        learner.envs.start()
-        print(f"{mode}: warmed up in {20 * seconds(learner.iterate, 20):.0f} s", flush=True)
+        learners[mode] = Parts(args, device)
     with FlopCounterMode(display=False) as counter:
         for _ in range(args.policy_frequency):
             learners["eager"].update(learners["eager"].sample())
@@ -89,16 +126,20 @@ def learner_speed(env_id: str, rounds: int, output: Path) -> None:
 
 
 def wrapper_speed(env_id: str, rounds: int, output: Path) -> None:
-    """`Envs.step` over one time limit, against the task's bare steps plus one reset per episode that ended."""
+    """The bridge's steps over one time limit, against the task's bare steps plus one reset per episode that ended."""
     args, device = settings(env_id, "--env-backend", "jax")
-    envs = fasttd3.Envs(args, device, training=True)
-    jax, task, bridge = envs.sim.jax, envs.sim.task, envs.sim.dlpack
-    reset = jax.jit(lambda keys: envs.sim.like_a_start(jax.vmap(task.reset)(keys)))
-    step = jax.jit(lambda *inputs: envs.sim.like_a_start(jax.vmap(task.step)(*inputs)), donate_argnums=0)
-    keys = jax.device_put(jax.random.split(jax.random.PRNGKey(0), envs.count), envs.sim.jax_device)
+    envs: Any = playground_vector.training_envs(fasttd3.make_env, args, fasttd3.Restarts(), device)
+    import jax
+
+    from cleanrl_utils import dlpack
+
+    sim = envs.program.sim
+    reset = jax.jit(lambda keys: sim.like_a_start(jax.vmap(sim.task.reset)(keys)))
+    step = jax.jit(lambda *inputs: sim.like_a_start(jax.vmap(sim.task.step)(*inputs)), donate_argnums=0)
+    keys = jax.device_put(jax.random.split(jax.random.PRNGKey(0), sim.count), envs.jax_device)
     torch.manual_seed(0)
-    actions = list((0.5 * torch.randn(envs.time_limit, envs.count, envs.action_size, device=device)).clamp(-1, 1))
-    jax_actions = [bridge.to_jax(x, envs.sim.jax_device) for x in actions]
+    actions = list((0.5 * torch.randn(envs.time_limit, sim.count, sim.action_size, device=device)).clamp(-1, 1))
+    jax_actions = [dlpack.to_jax(x, envs.jax_device) for x in actions]
 
     def bare(length: int, wait: bool) -> tuple[float, float]:
         """Seconds for a reset and for the steps. A policy must wait for each observation; a queue of steps need not."""
@@ -113,9 +154,11 @@ def wrapper_speed(env_id: str, rounds: int, output: Path) -> None:
         return ready - began, time.perf_counter() - ready
 
     def one_round(length: int) -> dict[str, float]:
-        envs.start()
+        envs.reset(seed=args.seed)
         began = time.perf_counter()
-        episodes = torch.stack([envs.step(x)["ended"] for x in actions[:length]]).sum().item() / envs.count
+        episodes = (
+            torch.stack([torch.logical_or(*envs.step(x)[2:4]) for x in actions[:length]]).sum().item() / sim.count
+        )
         wrapped = time.perf_counter() - began
         (one_reset, awaited), (_, queued) = bare(length, wait=True), bare(length, wait=False)
         resets = episodes * one_reset
@@ -125,5 +168,5 @@ def wrapper_speed(env_id: str, rounds: int, output: Path) -> None:
 
     one_round(2)
     timed = [one_round(envs.time_limit) for _ in range(rounds)]
-    row = {"envs": envs.count, **{name: round(statistics.median(x[name] for x in timed), 2) for name in timed[0]}}
+    row = {"envs": sim.count, **{name: round(statistics.median(x[name] for x in timed), 2) for name in timed[0]}}
     write_table([row], output / f"speed_{args.task}_wrapper_{device.type}.csv", env_id)

@@ -1,6 +1,5 @@
 """What the speed benchmarks share: watching a process, reading its pace, the machine's peak, and writing a table."""
 
-import csv
 import os
 import tempfile
 import time
@@ -13,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cleanrl_utils import machine
+from cleanrl_utils import machine, spreadsheet
 from cleanrl_utils.errors import require
 
 
@@ -50,11 +49,7 @@ def peak_flops(gpu: bool = False) -> float:
 
 def write_table(rows: list[dict[str, Any]], path: Path, title: str) -> None:
     """Save the rows as CSV, and print them."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    spreadsheet.write_rows(path, [list(rows[0]), *(list(row.values()) for row in rows)])
     table = Table(*(name.replace("_", "\n") for name in rows[0]), title=title)
     for row in rows:
         table.add_row(*map(str, row.values()))

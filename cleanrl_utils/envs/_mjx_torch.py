@@ -1,5 +1,6 @@
 """MJX and Warp for a torch script. The tensors share JAX's memory."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,11 +14,12 @@ from jax import Array
 
 from cleanrl_utils import dlpack, playground
 from cleanrl_utils.envs._host import Bridge
+from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.mjx import Episodes, MjxEnvs
 
 
 class Program:
-    """A whole step, autoreset included, as one call. It holds no episodes, so several bridges can share it."""
+    """A whole step, autoreset included, as one call. It holds no episodes or limits, so bridges can share it."""
 
     def __init__(self, sim: MjxEnvs) -> None:
         self.sim = sim
@@ -28,8 +30,10 @@ class Program:
         envs = self.sim.restart(envs)
         return envs, self.sim.observe(envs)
 
-    def _step(self, envs: Episodes, actions: Array) -> tuple[Episodes, tuple[Array, ...], dict[str, Any]]:
-        envs, step = self.sim.step(envs, actions.clip(-1, 1))
+    def _step(self, envs: Episodes, actions: Array, limits: Any) -> tuple[Episodes, tuple[Array, ...], dict[str, Any]]:
+        sim = copy.copy(self.sim)
+        sim.usual_limits, sim.time_limit = limits
+        envs, step = sim.step(envs, actions.clip(-1, 1))
         info = self.sim.info(envs, step)
         envs, obs = self._start(envs)
         return (
@@ -40,13 +44,25 @@ class Program:
 
 
 class MjxBridge(Bridge):
-    def __init__(self, program: Program, stream: tuple[int, ...], device: torch.device, **setup: Any) -> None:
+    def __init__(
+        self,
+        program: Program,
+        args: Any,
+        restarts: Restarts,
+        stream: tuple[int, ...],
+        device: torch.device,
+        **setup: Any,
+    ) -> None:
         sim = program.sim
         self.program = program
         self.device = device
         self.jax_device = playground.jax_device(device.index)
+        time_limit = sim.steps_per_episode(args)
+        first, usual = restarts.limits(sim.count, time_limit)
+        self.first_limits: Any = first.astype(np.int32)
+        self.limits = jax.device_put((usual, time_limit), self.jax_device)
         observations = gym.spaces.Box(-np.inf, np.inf, (sim.critic_obs_size,))
-        setup |= {"jax_device": str(self.jax_device), "backend": sim.backend, "time_limit": sim.time_limit}
+        setup |= {"jax_device": str(self.jax_device), "backend": sim.backend, "time_limit": time_limit}
         super().__init__(sim.count, observations, gym.spaces.Box(-1, 1, (sim.action_size,)), stream, **setup)
         self.metadata["actor_obs_size"] = sim.obs_size
 
@@ -55,14 +71,16 @@ class MjxBridge(Bridge):
         return dlpack.to_torch(obs, self.device)
 
     def _blank(self) -> Episodes:
-        return self.program.sim.start(self.seed, *self.stream, self.round)
+        return self.program.sim.start(self.seed, *self.stream, self.round)._replace(limits=self.first_limits)
 
     def _start(self) -> torch.Tensor:
         return self._take(self._blank())
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.program.sim.require_unchanged()
-        self.envs, arrays, info = self.program.step(self.envs, dlpack.to_argument(actions, self.jax_device))
+        self.envs, arrays, info = self.program.step(
+            self.envs, dlpack.to_argument(actions, self.jax_device), self.limits
+        )
         obs, rewards, terminated, truncated, info["final_obs"] = (dlpack.to_torch(x, self.device) for x in arrays)
         self.steps += 1
         return obs, rewards, terminated, truncated, info

@@ -4,7 +4,7 @@ An observation is Meta-World's, goal included, followed by a one-hot task. Env i
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from cleanrl_utils import export, machine, pools, screen
+from cleanrl_utils.envs import _names
 from cleanrl_utils.envs._host import HostBridge, Step
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.tensors import ToTorch
+from cleanrl_utils.errors import require
 
 STATE_SIZE = 39
 FPS = 80
@@ -128,6 +130,11 @@ def _evaluation_count(tasks: list[str], args: Any) -> int:
 
 def _require_room(envs: int) -> None:
     machine.require_memory(envs * ENV_BYTES, "Meta-World", "--num-envs and --num-eval-envs, or use --preset fast")
+
+
+def require_known(env_id: str, known: Collection[str]) -> None:
+    other = _names.whose(env_id, but="multitask")
+    require(env_id in known, f"--env-id must be {' or '.join(known)}, not {env_id}{other}")
 
 
 def training_envs(tasks: list[str], args: Any, device: Any) -> VectorEnv:

@@ -82,10 +82,13 @@ class MjxEnvs:
         self.obs_size = obs["state"].shape[1]
         self.critic_obs_size = self.observation(self.shapes).shape[1]
         self.action_size = env.action_size
-        self.time_limit = math.ceil((args.max_episode_steps or env._config.episode_length) / self.repeat)
+        self.time_limit = self.steps_per_episode(args)
         wrappers = playground_task._added_wrappers(env)
         self.watches = [Watch(type(layer).step, (layer,), named=True) for layer in wrappers]
         self.first_limits, self.usual_limits = (restarts or Restarts()).limits(count, self.time_limit)
+
+    def steps_per_episode(self, args: Any) -> int:
+        return math.ceil((args.max_episode_steps or self.task._config.episode_length) / self.repeat)
 
     def require_unchanged(self) -> None:
         """Call before each compiled step, which has frozen the Python values that the wrappers use."""

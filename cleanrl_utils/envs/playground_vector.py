@@ -66,11 +66,10 @@ def _vector_env(env: Any, args: Any, backend: str, count: int, restarts: Restart
     from cleanrl_utils.envs.mjx import MjxEnvs
 
     randomised = training and args.use_domain_randomization
-    limits = args.max_episode_steps, restarts if restarts and (restarts.short_envs or restarts.stagger) else None
-    key = task and (task.name, str(task.config), count, limits, randomised, device)
+    key = task and (task.name, str(task.config), count, randomised, device)
     if (program := _programs.get(key)) is None:
         with jax.default_device(playground.jax_device(device.index)):
             program = Program(MjxEnvs(env, args, count, restarts, privileged=True))
         if key:
             _programs[key] = program
-    return MjxBridge(program, stream, device, not_envpool=change)
+    return MjxBridge(program, args, restarts or Restarts(), stream, device, not_envpool=change)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 from functools import partial
 from types import SimpleNamespace
 
@@ -10,7 +9,7 @@ import imageio.v2 as imageio
 import jax
 import numpy as np
 import pytest
-from helpers import evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
+from helpers import Launcher, evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
 
 from cleanrl import ppo_atari_envpool_xla_jax as atari
 from cleanrl_utils import hns
@@ -23,20 +22,8 @@ TINY = (
 PLAIN = "--no-mask-reset-steps --no-bootstrap-time-limits"
 # A stand-in for the network where only the bookkeeping is tested: random actions, and values that tell frames apart.
 PROBE = SimpleNamespace(apply=lambda _, obs: (np.zeros((len(obs), 4)), obs.astype("int32").sum((1, 2, 3)) % 97 / 10))
-
-
-def argv(runs, flags=""):
-    return [*TINY.split(), "--runs-dir", str(runs), *flags.split()]
-
-
-def tiny_args(flags=""):
-    args = atari.parse_args(argv("unused", flags))
-    args.check()
-    return args
-
-
-def train(runs, flags=""):
-    return atari.train(atari.parse_args(argv(runs, flags)))
+ATARI = Launcher(atari, TINY)
+argv, tiny_args, train = ATARI.argv, ATARI.args, ATARI.train
 
 
 @pytest.fixture(scope="module")
@@ -110,10 +97,12 @@ def test_the_loss_worked_out_by_hand(flags, value_loss):
     batch = {"obs": 0, "counts": [True, True, False], "actions": [0, 1, 0], "log_probs": np.log([0.25, 0.5, 1e-30])}
     batch |= {"advantages": [5.0, 1, 99], "returns": [2.0, 0, 99], "values": [0, 0.5, 99]}
     batch = {name: jax.numpy.array(x) for name, x in batch.items()}
-    grads, metrics = jax.grad(atari.ppo_loss, has_aux=True)(params, batch, network, tiny_args(flags))
+    grads, metrics = jax.grad(atari.compute_loss, has_aux=True)(params, batch, network, tiny_args(flags))
     policy_loss, entropy = -(1.1 - 1) / 2, np.log(2)
     expected = [policy_loss - 0.01 * entropy + 0.5 * value_loss, policy_loss, value_loss, entropy, (1 - np.log(2)) / 2]
-    assert metrics.tolist() == pytest.approx(expected, rel=1e-5)
+    assert [metrics[name] for name in ("loss", "policy_loss", "value_loss", "entropy", "approx_kl")] == pytest.approx(
+        expected, rel=1e-5
+    )
     assert grads[0][1].any() and not grads[0][2].any() and grads[1][1] and not grads[1][2]
 
 
@@ -166,12 +155,8 @@ def test_eager_training_matches_compiled(tmp_path, monkeypatch):
         np.testing.assert_allclose(eager[name], compiled[name], atol=1e-5, err_msg=name)
 
 
-def test_resuming_restores_the_learner_and_target_kl_skips_epochs(tmp_path, monkeypatch, capsys):
-    update = atari.update
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(atari, "update", lambda *x: (signal.raise_signal(signal.SIGTERM), update(*x))[1])
-        train(tmp_path, "--update-epochs 3 --target-kl 1e-30 --learning-rate 0.002")
-    folder = resume(atari, only_run(tmp_path))
+def test_resuming_restores_the_learner_and_target_kl_skips_epochs(tmp_path, capsys):
+    folder = resume(atari, ATARI.stopped(tmp_path, "--update-epochs 3 --target-kl 1e-30 --learning-rate 0.002", 1))
     assert "new episodes" in capsys.readouterr().out and weights(folder)["adam.1.0.count"] == 3 * 2
     assert [step for step, _ in scalars(folder, "losses/loss")] == [16, 32, 48]
 
@@ -195,7 +180,7 @@ def test_render_plays_in_a_window(finished):
         ("--env-id CartPole-v1", "not one of EnvPool's games"),
         ("--num-minibatches 3", "--num-minibatches must divide"),
         ("--repeat-action-probability 2", "--repeat-action-probability"),
-        ("--num-steps 1e9 --total-timesteps 1e12", "GB.*lower --num-envs"),
+        ("--num-steps 1e6 --total-timesteps 1e12", "GB.*lower --num-envs"),
     ],
 )
 def test_bad_input_names_the_flag_and_leaves_no_folder(tmp_path, flags, message):

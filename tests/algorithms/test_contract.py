@@ -89,7 +89,7 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
 
     config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
     assert folder.name.rpartition("__")[0] == f"{config['args']['env_id']}__my_idea__1"
-    assert (config["format_version"], config["tags"], config["run_key"]) == (1, ["a", "b"], "job")
+    assert (config["format_version"], config["tags"], config["run_key"]) == (2, ["a", "b"], "job")
     assert {"versions", "git_commit", "device", "backend"} <= config.keys()
     files = {path.name for path in folder.iterdir() if not path.name.startswith("events.out.tfevents.")}
     assert files == {".lock", "config.json", "my_idea.py", "checkpoint.npz", "policy.npz", "result.json"}
@@ -97,11 +97,11 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     steps, returns = zip(*scalars(folder, "charts/episodic_return"), strict=True)
     assert list(steps) == sorted(set(steps)) and result["train_return"] == pytest.approx(np.mean(returns), rel=1e-5)
     assert scalars(folder, "eval/episodic_return") == [(result["steps"], pytest.approx(result["eval_return"]))]
-    assert result.keys() == {"steps", "seconds", "train_return", "eval_return"}
+    assert {key for key in result if "success" not in key} == {"steps", "seconds", "train_return", "eval_return"}
 
 
 @each_script
-def test_a_run_folder_in_format_1_plays_and_resumes(name, tmp_path):
+def test_a_finished_run_folder_in_format_1_plays_and_resumes(name, tmp_path):
     shutil.unpack_archive(FIXTURES / f"{name}.zip", tmp_path)
     script, folder = load(name), only_run(tmp_path)
     result, episodes = read_json(folder / "result.json"), scalars(folder, "charts/episodic_return")

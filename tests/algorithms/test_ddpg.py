@@ -1,7 +1,7 @@
 """DDPG in torch and in JAX: its maths, its experience, and whole runs."""
 
 import json
-import signal
+from contextlib import nullcontext
 
 import gymnasium as gym
 import jax
@@ -9,11 +9,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
+from helpers import Launcher, Recorder, evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
 
 from cleanrl import ddpg_continuous_action as ddpg
 from cleanrl import ddpg_jax
-from cleanrl_utils import storage
+from cleanrl_utils import compiling, storage
 from cleanrl_utils.errors import UserError
 
 TINY = (
@@ -28,26 +28,18 @@ def script(request):
     return request.param
 
 
-def argv(script, runs, flags=""):
-    eager = ["--no-compile"] if script is ddpg else []  # JAX is quicker compiled, even here
-    return [*TINY.split(), *eager, "--runs-dir", str(runs), *flags.split()]
-
-
-def train(script, runs, flags=""):
-    return script.train(script.parse_args(argv(script, runs, flags)))
-
-
-def started(script, flags=""):
-    args = script.parse_args(argv(script, "unused", flags))
-    envs = script.Envs(args, training=True)
-    envs.reset(envs.ids)
-    return args, envs, script.Replay(envs, args)
+def tiny(script):
+    return Launcher(script, f"{TINY} {'--no-compile' if script is ddpg else ''}")  # JAX is quicker compiled, even here
 
 
 def collected(script, flags, steps, act=None):
-    (args, envs, replay), rng = started(script, flags), np.random.default_rng(0)
+    args, rng = tiny(script).args(flags), np.random.default_rng(0)
+    envs = script.gym_vector.training_envs(script.make_env, args)
+    envs.log, (obs, _) = Recorder(envs), envs.reset(seed=1)
+    low, high = script.finite_bounds(envs.single_action_space, 1)
+    replay = script.ReplayBuffer(obs.shape[1], len(low), args)
     for _ in range(steps):
-        script.collect(envs, replay, act, rng, args)
+        obs = script.step_envs(envs, obs, script.explore(obs, act, low, high, rng, args), replay, envs.log)
     return envs, replay
 
 
@@ -63,17 +55,26 @@ def as_flax(module):
     return {"params": jax.tree.map(lambda x: jax.numpy.array(x.detach().numpy()), arrays)}
 
 
-def twins(flags):
-    """A torch learner and a JAX learner with the same weights."""
-    args, envs, _ = started(ddpg, flags)
-    first, second = ddpg.Learner(envs, args), ddpg_jax.Learner(envs, started(ddpg_jax, flags)[0])
-    return first, copy_weights(first, second)
+class Twins:
+    """A torch agent and a JAX agent for the Counter envs, which start from the same weights."""
 
+    def __init__(self, flags, compiled=None):
+        self.args = tiny(ddpg).args(flags)
+        bounds = np.array([-1, 0.1]), np.array([0.3, 50])
+        self.agent, self.state = ddpg.Agent(2, *bounds, self.args), ddpg_jax.initial_state(2, *bounds, self.args)
+        flags = tiny(ddpg_jax).args(f"{flags} --compile {compiled is ddpg_jax}")
+        self.jax_steps = ddpg_jax.jax_setup.compiled(ddpg_jax.gradient_steps, flags)
+        self.copy_weights()
 
-def copy_weights(first, second):
-    names = ("actor", "critic", "target_actor", "target_critic")
-    second.state = second.state._replace(**{name: as_flax(getattr(first.agent, name)) for name in names})
-    return second
+    def copy_weights(self):
+        names = ("actor", "critic", "target_actor", "target_critic")
+        self.state = self.state._replace(**{name: as_flax(getattr(self.agent, name)) for name in names})
+
+    def update(self, batches):
+        """Each one's (critic loss, mean value, actor loss)."""
+        in_torch = ddpg.gradient_steps(self.agent, jax.tree.map(torch.from_numpy, batches), self.args)
+        self.state, in_jax = self.jax_steps(self.state, batches)
+        return [[float(metrics[tag]) for tag in in_torch] for metrics in (in_torch, in_jax)]
 
 
 def test_the_defaults_are_the_published_ones(script):
@@ -85,47 +86,42 @@ def test_the_defaults_are_the_published_ones(script):
 
 def test_an_update_worked_out_by_hand():
     """Q(s, a) = the second action + 1, and the actor is at the centre of its bounds, 25.05, far outside [-1, 1]."""
-    first, second = twins("--env-id toy_envs:Counter-v0 --gamma 0.5 --tau 0.25 --learning-rate 0.001")
+    twins = Twins("--gamma 0.5 --tau 0.25 --learning-rate 0.001")
     with torch.no_grad():
-        for name, parameter in first.agent.named_parameters():
+        for name, parameter in twins.agent.named_parameters():
             parameter.zero_()
             if "critic.network" in name and "weight" in name:
                 parameter[0, -1 if ".0." in name else 0] = 1
             elif name.endswith("critic.network.4.bias"):
                 parameter.fill_(1)
-    copy_weights(first, second)
+    twins.copy_weights()
     batch = {"obs": [[0, 0], [0, 0]], "actions": [[0, 2], [0, 4]], "rewards": [1, 2], "terminated": [0, 1]}
     batches = {name: np.array([x], np.float32) for name, x in (batch | {"next_obs": batch["obs"]}).items()}
     # The targets are 1 + 26.05 / 2 and 2, and the values 3 and 5. Adam's first step moves each weight by its rate,
     # here upwards, so the actor then meets Q = (((25.05 x 1.001 + 0.001) x 1.001 + 0.001) x 1.001 + 1.001.
     expected = [(11.025**2 + 3**2) / 2, 4, -(((25.05 * 1.001 + 0.001) * 1.001 + 0.001) * 1.001 + 1.001)]
-    for learner in (first, second):
-        assert learner.update(batches).tolist() == pytest.approx(expected, rel=1e-6)
-    copy = jax.tree.map(np.asarray, second.state)
+    assert twins.update(batches) == [pytest.approx(expected, rel=1e-6)] * 2
+    copy = jax.tree.map(np.asarray, twins.state)
     for target_actor, target_critic in (
-        (as_flax(first.agent.target_actor), as_flax(first.agent.target_critic)),
+        (as_flax(twins.agent.target_actor), as_flax(twins.agent.target_critic)),
         (copy.target_actor, copy.target_critic),
     ):
         assert target_actor["params"]["Dense_2"]["bias"].tolist() == pytest.approx([0, 0.00025], rel=1e-4)
         assert target_critic["params"]["Dense_2"]["bias"].tolist() == pytest.approx([1.00025], abs=1e-6)
 
 
-@pytest.mark.parametrize("mode", ["--compile", "--no-compile"])
-def test_the_two_scripts_agree_over_twenty_updates(mode):
-    """Compiled torch against eager JAX, and the reverse."""
-    flags = "--env-id toy_envs:CounterEnds-v0 --hidden-size 32 --learning-rate 1e-3 --tau 0.1"
-    first, _ = twins(f"{flags} {mode}")
-    second = twins(f"{flags} {'--no-compile' if mode == '--compile' else '--compile'}")[1]
-    _, replay = collected(ddpg, flags, 40)
-    before, rng = as_flax(first.agent.actor), np.random.default_rng(0)
-    for _ in range(10):
-        batches = replay.sample(rng, 2, 16)
-        np.testing.assert_allclose(first.update(batches), second.update(batches), rtol=1e-4)
+def test_the_two_scripts_agree_over_twenty_updates(script):
+    """Each compiled, against the other run eagerly."""
+    twins = Twins("--hidden-size 32 --learning-rate 1e-3 --tau 0.1", compiled=script)
+    _, replay = collected(ddpg, "--env-id toy_envs:CounterEnds-v0", 40)
+    before, rng = as_flax(twins.agent.actor), np.random.default_rng(0)
+    with compiling._switched_on(False, "default") if script is ddpg else nullcontext():
+        for _ in range(10):
+            np.testing.assert_allclose(*twins.update(replay.sample(rng, 2, 16)), rtol=1e-4)
     for name in ("actor", "critic", "target_actor", "target_critic"):
-        ours, theirs = as_flax(getattr(first.agent, name)), getattr(second.state, name)
+        ours, theirs = as_flax(getattr(twins.agent, name)), getattr(twins.state, name)
         jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=2e-6), ours, theirs)
-    assert abs(before["params"]["Dense_1"]["kernel"] - second.state.actor["params"]["Dense_1"]["kernel"]).max() > 5e-3
-    assert first.compiled != second.compiled
+    assert abs(before["params"]["Dense_1"]["kernel"] - twins.state.actor["params"]["Dense_1"]["kernel"]).max() > 5e-3
 
 
 @pytest.mark.parametrize(
@@ -142,15 +138,22 @@ def test_rows_hold_the_true_last_observation_and_never_join_episodes(script, tas
     rows = {name: column[:4] for name, column in replay.columns.items()}
     assert (rows["next_obs"].tolist(), rows["terminated"].tolist()) == (next_obs, terminated)
     assert (rows["obs"][:, 0] == rows["next_obs"][:, 0]).all() and np.isfinite(rows["rewards"]).all()
-    assert envs.nonfinite_resets == (task == "CounterNaN")
+    assert envs.log.nonfinite == (task == "CounterNaN")
 
 
 def test_envpool_stores_no_reset_step(script):
     flags = "--env-id dm_control/walker-run-v0 --num-envs 2 --max-episode-steps 3"
     envs, replay = collected(script, flags, 7)
     obs, next_obs = (replay.columns[name][:14].reshape(7, 2, -1) for name in ("obs", "next_obs"))
-    assert envs.backend == "envpool" and (obs[1:] == next_obs[:-1]).all((1, 2)).tolist() == [1, 1, 0, 1, 1, 0]
-    assert envs.finished[2][1] == pytest.approx(replay.columns["rewards"][6:12:2].sum())
+    assert envs.metadata["setup"]["backend"] == "envpool" and (obs[1:] == next_obs[:-1]).all((1, 2)).tolist() == [
+        1,
+        1,
+        0,
+        1,
+        1,
+        0,
+    ]
+    assert envs.log.finished[2][1] == pytest.approx(replay.columns["rewards"][6:12:2].sum())
 
 
 def test_the_ring_keeps_the_newest_rows_and_samples_only_those(script):
@@ -179,43 +182,27 @@ def test_a_missing_bound_is_placed_by_unbounded_scale(script):
 @pytest.mark.parametrize(("envs", "steps", "iterations"), [(1, 100, 44), (3, 96, 14), (7, 98, 6)])
 def test_the_budget_counts_transitions(script, tmp_path, envs, steps, iterations):
     flags = f"--num-envs {envs} --total-timesteps 101 --num-updates 3 --eval-interval 50 --max-episode-steps 2"
-    folder = train(script, tmp_path, flags)
+    folder = tiny(script).train(tmp_path, flags)
     assert read_json(folder / "result.json")["steps"] == steps and updates(folder) == (6 * iterations, 3 * iterations)
     assert len(scalars(folder, "charts/episodic_return")) == steps // 2
     assert [step for step, _ in scalars(folder, "eval/episodic_return")] == [{1: 50, 3: 54, 7: 56}[envs], steps]
 
 
-def stopped(script, runs, flags, monkeypatch):
-    """A run that got SIGTERM during its third update."""
-    update, calls = script.Learner.update, []
-
-    def interrupted(*args):
-        calls.append(args)
-        if len(calls) == 3:
-            signal.raise_signal(signal.SIGTERM)
-        return update(*args)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(script.Learner, "update", interrupted)
-        train(script, runs, flags)
-    return only_run(runs)
-
-
 @pytest.mark.parametrize("task", ["dm_control/lqr-lqr_2_1-v0", "Hopper-v5"])
-def test_resuming_is_exact_and_evaluation_changes_nothing(script, tmp_path, monkeypatch, task):
+def test_resuming_is_exact_and_evaluation_changes_nothing(script, tmp_path, task):
     flags = f"--env-id {task} --env-backend gymnasium --num-envs 3 --max-episode-steps 7 --total-timesteps 90"
     flags += " --buffer-size 21"
-    cut, whole = resume(script, stopped(script, tmp_path / "cut", flags, monkeypatch)), train(script, tmp_path, flags)
+    cut, whole = resume(script, tiny(script).stopped(tmp_path / "cut", flags, 5)), tiny(script).train(tmp_path, flags)
     assert same_weights(cut, whole) and [scalars(cut, tag) for tag in TAGS] == [scalars(whole, tag) for tag in TAGS]
-    assert same_weights(whole, train(script, tmp_path, f"{flags} --eval-interval 6"))
-    assert not same_weights(whole, train(script, tmp_path, f"{flags} --seed 2"))
+    assert same_weights(whole, tiny(script).train(tmp_path, f"{flags} --eval-interval 6"))
+    assert not same_weights(whole, tiny(script).train(tmp_path, f"{flags} --seed 2"))
 
 
 @pytest.mark.parametrize("flag", ["", "--save-replay"])
 def test_a_large_buffer_is_saved_on_request_or_else_refilled(script, tmp_path, monkeypatch, capsys, flag):
     monkeypatch.setattr(script, "LARGEST_SAVED_REPLAY", 10)
-    folder = stopped(script, tmp_path, flag, monkeypatch)
-    assert bool(storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]) == bool(flag)
+    folder = tiny(script).stopped(tmp_path, flag, 9)
+    assert bool(storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["pieces"]) == bool(flag)
     resume(script, folder, "--save-replay")
     assert ("refilling it with 18 uncounted steps" in capsys.readouterr().out) != bool(flag)
     assert storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["written"] == 48
@@ -224,7 +211,7 @@ def test_a_large_buffer_is_saved_on_request_or_else_refilled(script, tmp_path, m
 
 def test_divergence_stops_the_run_and_keeps_the_checkpoint(script, tmp_path):
     with pytest.raises(UserError, match="no longer finite"):
-        train(script, tmp_path, "--learning-rate 1e30 --checkpoint-interval 2")
+        tiny(script).train(tmp_path, "--learning-rate 1e30 --checkpoint-interval 2")
     assert all(np.isfinite(x).all() for x in weights(only_run(tmp_path)).values())
 
 
@@ -241,13 +228,13 @@ def test_divergence_stops_the_run_and_keeps_the_checkpoint(script, tmp_path):
 )
 def test_bad_input_names_the_flag_and_leaves_no_folder(script, tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
-        train(script, tmp_path, flags)
+        tiny(script).train(tmp_path, flags)
     assert not list(tmp_path.iterdir())
 
 
 def test_it_learns_and_a_new_process_plays_the_same_without_the_other_framework(script, tmp_path):
     flags = "--env-id toy_envs:Aim-v0 --num-envs 2 --total-timesteps 1600 --hidden-size 32 --batch-size 64 --gamma 0"
-    folder = train(script, tmp_path, f"{flags} --learning-starts 600 --learning-rate 3e-3 --exploration-noise 0.3")
+    folder = tiny(script).train(tmp_path, f"{flags} --learning-starts 600 --learning-rate 3e-3 --exploration-noise 0.3")
     score = read_json(folder / "result.json")["eval_return"]
     done = python("-X", "importtime", script.__file__, "--evaluate", folder)
     assert json.loads(done.stdout.splitlines()[-1])["eval_return"] == score > -1.5
@@ -256,7 +243,7 @@ def test_it_learns_and_a_new_process_plays_the_same_without_the_other_framework(
 
 
 def test_onnx_gives_the_actors_actions(tmp_path):
-    folder = train(ddpg, tmp_path, "--env-id toy_envs:Counter-v0")
+    folder = tiny(ddpg).train(tmp_path, "--env-id toy_envs:Counter-v0")
     evaluate(ddpg, folder, "--export-onnx")
     obs = np.random.default_rng(0).normal(0, 9, (50, 2)).astype(np.float32)
     (actions,) = onnxruntime.InferenceSession(folder / "policy.onnx").run(["action"], {"observation": obs})
@@ -265,7 +252,9 @@ def test_onnx_gives_the_actors_actions(tmp_path):
 
 
 def test_video(script, tmp_path):
-    done = python(script.__file__, *argv(script, tmp_path, "--env-id Hopper-v5 --capture-video --max-episode-steps 5"))
+    done = python(
+        script.__file__, *tiny(script).argv(tmp_path, "--env-id Hopper-v5 --capture-video --max-episode-steps 5")
+    )
     assert done.returncode == 0 and (only_run(tmp_path) / "videos/step-48.mp4").stat().st_size > 1000
 
 

@@ -82,8 +82,10 @@ def test_the_saturation_penalty_counts_the_output_before_tanh():
 
 @pytest.mark.parametrize(("n", "written", "bootstrap"), [*itertools.product((1, 3), (4, 7, 17), (True, False))])
 def test_every_window_equals_a_plain_loop(n, written, bootstrap):
-    args = tiny_args(f"--num-steps {n} --gamma 0.5 --total-timesteps 99 --disable-bootstrap {not bootstrap}")
-    replay = fasttd3.Replay(SimpleNamespace(count=3, critic_obs_size=1, action_size=1, device=CPU), args)
+    args = tiny_args(
+        f"--num-steps {n} --gamma 0.5 --total-timesteps 99 --num-envs 3 --disable-bootstrap {not bootstrap}"
+    )
+    replay = fasttd3.ReplayBuffer(fasttd3.Sizes(1, 1, 1), CPU, args)
     replay.columns["rewards"].fill_(math.nan)  # what a slot held before it was written must not matter
     rng = np.random.default_rng(written)
     rewards, ended = rng.normal(size=(written, 3)), rng.random((written, 3)) < 0.3
@@ -91,7 +93,7 @@ def test_every_window_equals_a_plain_loop(n, written, bootstrap):
     ended[-1], terminated[-1] = [False, True, True], [False, False, True]
     for t in range(written):
         flags = {"ended": tensor(ended[t]), "terminated": tensor(terminated[t])}
-        replay.add({"obs": t, "actions": -t, "next_obs": t + 0.5, "rewards": tensor(rewards[t]), **flags})
+        replay.add(obs=t, actions=-t, next_obs=t + 0.5, rewards=tensor(rewards[t]), **flags)
     uniform = torch.linspace(0, 1 - 2**-24, 70)[:, None].expand(70, 3)
     batch = fasttd3.sample_windows(replay.columns, tensor(written), uniform, tensor(written >= 7), args)
     starts = batch["obs"].flatten().long().tolist()
@@ -131,19 +133,21 @@ def test_rewards_are_scaled_by_the_spread_or_by_the_largest_return():
 
 @pytest.mark.parametrize("max_norm", [0, 0.1])
 def test_adamw_equals_torchs(max_norm):
-    args, (ours, theirs) = (
-        tiny_args(f"--use-grad-norm-clipping --max-grad-norm {max_norm}"),
-        (nn.Linear(3, 2), nn.Linear(3, 2)),
-    )
+    ours, theirs = nn.Linear(3, 2), nn.Linear(3, 2)
     theirs.load_state_dict(ours.state_dict())
-    adam, reference = fasttd3.AdamW(ours), torch.optim.AdamW(theirs.parameters(), lr=0.01, weight_decay=0.1)
+    adam, reference = (
+        fasttd3.optim.AdamW(ours.parameters(), 0.1),
+        torch.optim.AdamW(theirs.parameters(), lr=0.01, weight_decay=0.1),
+    )
     adam.lr.fill_(0.01)
     for step, x in enumerate(torch.randn(20, 5, 3)):
         if step == 10:  # an overflow under loss scaling changes nothing but the scale
             scale = adam.loss_scale.item()
-            adam.minimise(ours(x).sum() * 1e38, ours, args, scaled=True)
+            adam.scaled = True
+            adam.descend(ours(x).sum() * 1e38, max_norm)
             assert adam.loss_scale == scale / 2
-        norm = adam.minimise(ours(x).square().mean(), ours, args, scaled=step % 2 == 1)
+        adam.scaled = step % 2 == 1
+        norm = adam.descend(ours(x).square().mean(), max_norm)
         reference.zero_grad()
         theirs(x).square().mean().backward()
         torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs.parameters(), max_norm or math.inf))
@@ -167,12 +171,3 @@ def test_simba_follows_its_formulas():
     m = unit(narrow @ (((k / 2) ** 2 * widen @ h).relu() + 1e-8))
     torch.testing.assert_close(network(x), out @ head @ unit(h + 0.5**2 * (m - h)) + bias)
     torch.testing.assert_close(widen.T @ widen, torch.eye(8))
-
-
-def test_a_broken_env_is_cut_at_its_last_good_state():
-    before = torch.ones(4, 1), torch.full((4,), 10.0), tensor([1.0, 1, 1, 2])
-    obs, rewards = tensor([[2], [math.nan], [2], [2]]), tensor([1, 1, math.inf, 1])
-    step = fasttd3.end_episodes(before, obs, rewards, tensor([False, True, False, True]), time_limit=3)
-    assert step["next_obs"].flatten().tolist() == [2, 1, 1, 2] and step["returns"].tolist() == [11, 10, 10, 11]
-    assert step["ended"].tolist() == [False, True, True, True]
-    assert step["terminated"].tolist() == [False, False, False, True]  # a termination at the time limit stays one

@@ -2,32 +2,37 @@
 
 import json
 import shutil
+import weakref
 
 import imageio.v2 as imageio
 import numpy as np
 import pytest
 import torch
 from fasttd3_helpers import CPU, TINY
-from helpers import ROOT, evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
+from helpers import (
+    ROOT,
+    Launcher,
+    evaluate,
+    only_run,
+    python,
+    read_json,
+    resume,
+    same_weights,
+    scalars,
+    transitions,
+    weights,
+)
 from test_fasttd3_training import LOCAL
 
 from cleanrl import fasttd3_multitask as fasttd3
 from cleanrl_utils import pools
+from cleanrl_utils.envs import metaworld
 from cleanrl_utils.errors import UserError
 
 MT10 = "MTBench-meta-world-v2-mt10"
-
-
-def argv(runs, flags=""):
-    return [*TINY.split(), *f"--env-id {MT10} --num-envs 10 --num-eval-envs 10 --runs-dir {runs} {flags}".split()]
-
-
-def tiny_args(flags=""):
-    return fasttd3.parse_args(argv("unused", flags))
-
-
-def train(runs, flags=""):
-    return fasttd3.train(fasttd3.parse_args(argv(runs, flags)))
+MULTITASK = Launcher(fasttd3, f"{TINY} --env-id {MT10} --num-envs 10 --num-eval-envs 10")
+argv, tiny_args, train = MULTITASK.argv, MULTITASK.args, MULTITASK.train
+TEN = fasttd3.TASK_SETS[MT10]
 
 
 def test_the_presets_and_task_sets_are_the_published_ones():
@@ -73,32 +78,46 @@ def test_the_embedding_replaces_a_normalised_one_hot_and_learns_only_its_row():
 
 
 def test_envs_match_bare_pools_through_an_episode_end():
-    (envs := fasttd3.Envs(tiny_args("--num-envs 12 --max-episode-steps 3"), CPU, training=True)).start()
-    assert envs.one_hot.argmax(1).tolist() == [*range(10), 0, 1] and set(envs.limits.tolist()) == {1, 2, 3}
-    seed = int(np.random.default_rng([*envs.entropy, 0]).integers(2**31, size=12)[11])
+    envs = metaworld.training_envs(TEN, tiny_args("--num-envs 12 --max-episode-steps 3"), CPU)
+    steps = transitions(envs, 7, 0.3)
+    assert steps["obs"][0, :, 39:].argmax(1).tolist() == [*range(10), 0, 1]
+    assert set(steps["ended"].int().argmax(0).tolist()) == {0, 1, 2} and not steps["terminated"].any()
+    seed = int(np.random.default_rng([1, 0, 1, 0]).integers(2**31, size=12)[11])
     bare = pools.make("MetaWorld/DoorOpen-v3", [seed], partially_observable=False)
-    obs, goals, scored = bare.reset()[0], set(), []
-    for actions in torch.rand(7, 12, 4):
-        step, (next_obs, reward, *_) = envs.step(actions), bare.step(actions[11:].numpy())
-        np.testing.assert_allclose(step["obs"][11, :39], obs[0], atol=1e-6)
-        np.testing.assert_allclose(
-            [*step["next_obs"][11, :39], step["rewards"][11]], [*next_obs[0], *reward], atol=1e-6
-        )
+    obs, goals = bare.reset()[0], set()
+    for t in range(7):
+        next_obs, reward, *_ = bare.step(np.full((1, 4), 0.3, "f"))
+        ours = [*steps["obs"][t, 11, :39], *steps["next_obs"][t, 11, :39], steps["rewards"][t, 11]]
+        np.testing.assert_allclose(ours, [*obs[0], *next_obs[0], *reward], atol=1e-6)
         goals.add(tuple(obs[0, 36:]))
-        scored += step["lengths"][step["scored"]].tolist()
-        obs = bare.reset()[0] if step["ended"][11] else next_obs
-        assert not step["terminated"].any()
-    assert len(goals) == 3 and set(scored) == {3}
+        obs = bare.reset()[0] if steps["ended"][t, 11] else next_obs
+    assert len(goals) == 3 and set(steps["lengths"].flatten().tolist()) == {0, 3}
 
 
 def test_success_is_counted_once_and_per_task():
     """A hand that moves to the goal solves Reach, and not the tasks that need an object to be picked up."""
-    envs = fasttd3.Envs(args := tiny_args("--max-episode-steps 80 --eval-episodes 18"), CPU, training=False)
-    results = fasttd3.play(lambda obs: torch.nn.functional.pad(20 * (obs[:, 36:39] - obs[:, :3]), (0, 1)), envs, args)
-    rates = fasttd3.success_rates(results[2], envs)
-    assert results.shape == (3, 18) and results[2, [7, 17]].tolist() == [1, 1] and (results[1, [7, 17]] < 80).all()
-    assert (rates["success_rate/Reach"], rates["success_rate/PickPlace"], results[1, 5]) == (1, 0, 80)
+    args = tiny_args("--max-episode-steps 80 --eval-episodes 18")
+    envs = metaworld.evaluation_envs(TEN, args, False, CPU)
+    scores = fasttd3.score(
+        lambda obs: torch.nn.functional.pad(20 * (obs[:, 36:39] - obs[:, :3]), (0, 1)), envs, args, []
+    )
+    rates, steps = fasttd3.task_successes(scores, TEN), scores.numbers["steps_to_success"]
+    assert len(steps) == 18 and scores.numbers["is_success"][[7, 17]].all() and (steps[[7, 17]] < 80).all()
+    assert (rates["success_rate/Reach"], rates["success_rate/PickPlace"], steps[5]) == (1, 0, 80)
     assert rates.pop("success_rate") == pytest.approx(sum(rates.values()) / 10)
+
+
+def test_old_simulators_are_dropped_before_new_ones_are_built(tmp_path, monkeypatch):
+    alive, counts, build = weakref.WeakSet(), [], metaworld.MetaWorld.__init__
+
+    def counted(sim, *inputs):
+        counts.append(len(alive))
+        alive.add(sim)
+        build(sim, *inputs)
+
+    monkeypatch.setattr(metaworld.MetaWorld, "__init__", counted)
+    train(tmp_path, "--num-eval-envs 2 --eval-interval 4")
+    assert counts == [0, 1, 1, 1]  # only the training envs
 
 
 def test_a_run_logs_each_tasks_success_and_evaluation_changes_nothing(tmp_path, capsys):
@@ -148,8 +167,8 @@ def test_two_processes_share_each_tasks_reward_statistics(tmp_path):
     [
         ("--env-id MT10", "must be MTBench-meta-world-v2-mt10 or"),
         ("--num-envs 9", "at least the number of tasks"),
-        ("--num-envs 1e6", "GB.*--num-envs"),
-        ("--max-episode-steps 501", "at most 500"),
+        ("--num-envs 1e5", "GB.*--num-envs"),
+        ("--max-episode-steps 501", "from 1 to 500"),
         ("--task-embedding-dim 0", "--task-embedding-dim"),
     ],
 )

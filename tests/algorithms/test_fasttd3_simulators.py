@@ -2,8 +2,10 @@
 
 import importlib.util
 import json
+import multiprocessing
 import os
 import signal
+from contextlib import closing
 
 import imageio.v2 as imageio
 import isaac_double
@@ -11,28 +13,47 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from copies import wrapping
 from fasttd3_helpers import CPU, TINY
-from helpers import evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
+from helpers import (
+    Launcher,
+    evaluate,
+    only_run,
+    python,
+    read_json,
+    resume,
+    same_weights,
+    scalars,
+    stopping,
+    transitions,
+    weights,
+)
 
 from cleanrl import fasttd3_continuous_action as fasttd3
 from cleanrl_utils import distributed, storage
+from cleanrl_utils.envs.isaac import IsaacSim
 from cleanrl_utils.errors import UserError
 
+GYMNASIUM = Launcher(fasttd3, f"{TINY} --env-id toy_envs:Target-v0 --num-workers 0")
+argv, train = GYMNASIUM.argv, GYMNASIUM.train
 
-def argv(runs, flags=""):
-    return [*TINY.split(), *f"--env-id toy_envs:Target-v0 --num-workers 0 --runs-dir {runs} {flags}".split()]
 
-
-def train(runs, flags=""):
-    return fasttd3.train(fasttd3.parse_args(argv(runs, flags)))
+def make(flags):
+    args = GYMNASIUM.args(flags)
+    return fasttd3.gym_vector.training_envs(fasttd3.make_env, args, fasttd3.Restarts(args.short_envs), CPU)
 
 
 def rollout(flags, steps, action=0.0):
-    envs = fasttd3.Envs(fasttd3.parse_args(argv("unused", flags)), CPU, training=True)
-    envs.start()
-    taken = [envs.step(torch.full((envs.count, envs.action_size), action)) for _ in range(steps)]
-    envs.sim.close()
-    return envs, {name: torch.stack([step[name] for step in taken]) for name in taken[0]}
+    with closing(make(flags)) as envs:
+        return envs, transitions(envs, steps, action)
+
+
+def explorer(flags):
+    envs, args = make(flags), GYMNASIUM.args(flags)
+    sizes, bounds = fasttd3.Sizes.of(envs), fasttd3.finite_bounds(envs.single_action_space, args.action_bounds)
+    parts = fasttd3.Bounds(*bounds), fasttd3.Agent(*sizes, args), fasttd3.ReplayBuffer(sizes, CPU, args)
+    (own := fasttd3.Explorer(envs, *parts, args)).start()
+    return own
 
 
 @pytest.mark.parametrize(
@@ -41,31 +62,31 @@ def rollout(flags, steps, action=0.0):
 )
 def test_an_episodes_end_keeps_the_true_last_observation(task, ends, terminates, last):
     limit = "--max-episode-steps " + ("5" if task == "CounterNaN" else "3")
-    envs, steps = rollout(f"--env-id toy_envs:{task}-v0 --num-envs 1 {limit}", ends + 1)
+    _, steps = rollout(f"--env-id toy_envs:{task}-v0 --num-envs 1 {limit}", ends + 1)
     assert steps["ended"].flatten().tolist() == [False] * (ends - 1) + [True, False]
-    assert steps["terminated"].any() == terminates and envs.nonfinite_resets == (task == "CounterNaN")
+    assert steps["terminated"].any() == terminates
     assert steps["next_obs"][-2:, 0].tolist() == [[1, last], [2, 1]] and steps["obs"][-1, 0].tolist() == [2, 0]
-    assert steps["returns"][-2] == last * (last + 1) / 2
+    assert steps["returns"][-2] == (0 if task == "CounterNaN" else last * (last + 1) / 2)  # a cut is no score
 
 
 @pytest.mark.parametrize(("action", "expected"), [(-7.0, [-1, 0.1]), (0.0, [-0.35, 25.05]), (1.0, [0.3, 50])])
-def test_actions_are_stretched_to_uneven_bounds_and_stored_unclipped(action, expected):
-    envs, steps = rollout("--env-id toy_envs:Counter-v0", 1, action)
-    assert envs.sim.envs.team.first.envs[0].unwrapped.actions[0] == pytest.approx(expected, abs=1e-5)
-    assert (steps["actions"] == action).all()
+def test_actions_are_stretched_to_uneven_bounds_and_stored_unclipped(action, expected, monkeypatch):
+    monkeypatch.setattr(fasttd3, "act", lambda *_: torch.full((4, 2), action))
+    (own := explorer("--env-id toy_envs:Counter-v0")).step()
+    assert own.envs.unwrapped.spread.team.first.envs[0].unwrapped.actions[0] == pytest.approx(expected, abs=1e-5)
+    assert (own.replay.newest("actions") == action).all()
 
 
 def test_workers_change_nothing_and_a_resume_with_them_is_exact(tmp_path, monkeypatch):
-    whole, iterate = train(tmp_path, "--num-envs 3 --eval-interval 4"), fasttd3.Learner.iterate
+    whole, cosine = train(tmp_path, "--num-envs 3 --eval-interval 4"), fasttd3.cosine
 
-    def stop_at_seven(learner):
-        if learner.iteration == 6:
-            for pid in (learner.envs.sim.envs.team.workers[0][0].pid, os.getpid()):
-                os.kill(pid, signal.SIGTERM)
-        return iterate(learner)
+    def signal_the_workers(start, end, progress):
+        for worker in multiprocessing.active_children() if progress == 0.5 else ():
+            os.kill(worker.pid, signal.SIGTERM)
+        return cosine(start, end, progress)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(fasttd3.Learner, "iterate", stop_at_seven)
+    monkeypatch.setattr(fasttd3, "cosine", signal_the_workers)
+    with stopping(7):
         train(tmp_path / "cut", "--num-envs 3 --num-workers 1 --eval-episodes 0")
     cut = resume(fasttd3, only_run(tmp_path / "cut"), "--num-workers 2")
     episodes = scalars(whole, "charts/episodic_return")
@@ -84,7 +105,9 @@ def test_envpool_trains_gymnasium_judges_and_onnx_has_the_bounds(tmp_path, capsy
     assert "backend=envpool" in (out := capsys.readouterr().out) and "new episodes" in out
     assert evaluate(fasttd3, folder)["eval_return"] == read_json(folder / "result.json")["eval_return"]
     policy, obs = fasttd3.Policy(3, 1, fasttd3.parse_args(argv("unused"))), torch.randn(5, 3)
-    fasttd3.load_weights(policy, weights(folder), "agent.policy.")
+    policy.load_state_dict(
+        {name: torch.tensor(weights(folder)[f"agent.policy.{name}"]) for name in policy.state_dict()}
+    )
     (actions,) = onnxruntime.InferenceSession(folder / "policy.onnx").run(None, {"observation": obs.numpy()})
     np.testing.assert_allclose(actions, 2 * policy(obs).detach(), rtol=1e-3, atol=1e-6)
 
@@ -162,34 +185,34 @@ def test_humanoid_bench_resumes_exactly_and_is_filmed(tmp_path, task):
 
 @pytest.fixture
 def launches(monkeypatch):
-    monkeypatch.setattr(fasttd3.IsaacSim, "running", None)
+    monkeypatch.setattr(IsaacSim, "running", None)
     return isaac_double.install(monkeypatch)
 
 
 @pytest.mark.parametrize("task", [isaac_double.MANAGED, isaac_double.DIRECT])
 def test_isaac_staggers_starts_and_keeps_last_observations(launches, task):
     torch.manual_seed(0)
-    envs, steps = rollout(f"--env-id {task} --num-envs 64 --action-bounds 3", 11, action=-2.0)
+    envs, steps = rollout(f"--env-id {task} --num-envs 64", 11, action=-3.0)
     assert launches == [{"headless": True, "device": "cpu"}] and envs.sim.env.closed
     assert envs.time_limit == 5 and (envs.sim.env.actions[0] == -3).all()
-    assert (envs.obs_size, envs.critic_obs_size) == (2, 4 if task == isaac_double.MANAGED else 2)
-    assert torch.equal(steps["next_obs"], steps["obs"] + torch.tensor([0, 1] * (envs.critic_obs_size // 2)))
-    assert torch.equal(steps["rewards"], steps["lengths"]) and (steps["obs"][..., 2:] > 100 - 1).all()
+    obs_size, critic_obs_size, _ = fasttd3.Sizes.of(envs)
+    assert (obs_size, critic_obs_size) == (2, 4 if task == isaac_double.MANAGED else 2)
+    assert torch.equal(steps["next_obs"], steps["obs"] + torch.tensor([0, 1] * (critic_obs_size // 2)))
+    assert torch.equal(steps["rewards"], steps["next_obs"][..., 1]) and (steps["obs"][..., 2:] > 100 - 1).all()
     assert set(steps["ended"][:, 1:].int().argmax(0).tolist()) == {0, 1, 2, 3, 4}
-    assert set(steps["lengths"][:, 1:][steps["scored"][:, 1:]].tolist()) == {5}
+    assert set(steps["lengths"][:, 1:].flatten().tolist()) == {0, 5}
     assert steps["terminated"][:, 0].any() and not steps["terminated"][:, 1:].any()
 
 
 def test_isaac_restarts_short_episodes(launches):
     _, steps = rollout(f"--env-id {isaac_double.MANAGED} --short-envs 0.25 --max-episode-steps 20", 9)
-    assert steps["lengths"][:, 3].max() == 2 and torch.equal(steps["rewards"], steps["lengths"])
+    assert steps["rewards"][:, 3].max() == 2 and not steps["lengths"][:, 3].any()
 
 
-def test_isaac_is_borrowed_for_evaluation_and_training_then_starts_afresh(launches, tmp_path, monkeypatch):
-    learners, iterate = [], fasttd3.Learner.iterate
-    monkeypatch.setattr(fasttd3.Learner, "iterate", lambda self: (learners.append(self), iterate(self))[1])
+def test_isaac_is_borrowed_for_evaluation_and_training_then_starts_afresh(launches, tmp_path):
     folder = train(tmp_path, f"--env-id {isaac_double.MANAGED} --eval-interval 7 --buffer-size 12 --eval-episodes 4")
-    columns = learners[0].replay.columns
+    pieces = storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["pieces"]
+    columns = {name: np.concatenate(x) for name, x in pieces.items()}
     assert len(launches) == 1 and columns["ended"][6].all() and not columns["terminated"][6, 1:].any()
     assert columns["obs"][7, :, 1::2].tolist() == [[0, 100]] * 4
     assert scalars(folder, "eval/episodic_return") == [(28, (3 + 3 * 15) / 4), (48, 12)]
@@ -198,18 +221,26 @@ def test_isaac_is_borrowed_for_evaluation_and_training_then_starts_afresh(launch
 
 @pytest.mark.parametrize(("flags", "discount"), [("", 0.99), ("--disable-bootstrap", 0)])
 def test_isaacs_time_outs_bootstrap_unless_that_is_disabled(launches, flags, discount):
-    args = fasttd3.parse_args(argv("unused", f"--env-id {isaac_double.DIRECT} --max-episode-steps 1 {flags}"))
-    (learner := fasttd3.Learner(args, CPU)).envs.start()
+    own = explorer(
+        f"--env-id {isaac_double.DIRECT} --max-episode-steps 1 --action-bounds 3 --std-min 99 --std-max 99 {flags}"
+    )
     for _ in range(3):
-        learner.collect()
-    assert learner.sample()["discounts"].tolist() == pytest.approx([discount] * 16)
+        own.step()
+    assert fasttd3.sample(own.agent, own.replay, own.args)["discounts"].tolist() == pytest.approx([discount] * 16)
+    assert own.envs.sim.env.actions[0].abs().max() == 3
+
+
+def test_isaac_refuses_a_wrapper_that_it_would_ignore(launches, copy_of, tmp_path):
+    script = copy_of("fasttd3_continuous_action", wrapping("env = gym.wrappers.ClipReward(env, 0, 1)"))
+    with pytest.raises(UserError, match="wrap the vector env"):
+        Launcher(script, GYMNASIUM.flags).train(tmp_path / "runs", f"--env-id {isaac_double.DIRECT}")
 
 
 def test_each_isaac_process_has_its_own_gpu_and_seed(launches, monkeypatch):
     args, seeds = fasttd3.parse_args(argv("unused", f"--env-id {isaac_double.DIRECT}")), set()
     for rank in range(2):
         monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
-        config = fasttd3.IsaacSim(args, 4, torch.device("cuda", rank)).env.cfg
+        config = IsaacSim(args, 4, torch.device("cuda", rank)).env.cfg
         assert config.sim.device == launches[rank]["device"] == f"cuda:{rank}"
         seeds.add(config.seed)
     assert len(seeds) == 2

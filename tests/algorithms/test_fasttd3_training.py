@@ -1,14 +1,12 @@
 """Whole FastTD3 runs: learning, budgets, resuming, presets, bad input, and two processes."""
 
 import json
-import os
 import shutil
-import signal
 
 import numpy as np
 import pytest
-from fasttd3_helpers import CPU, check_compiled_matches_eager, started, train
-from helpers import ROOT, evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
+from fasttd3_helpers import check_compiled_matches_eager, explorer, train
+from helpers import ROOT, evaluate, only_run, python, read_json, resume, same_weights, scalars, stopping, weights
 from pytest import approx
 
 from cleanrl import fasttd3_playground as fasttd3
@@ -37,26 +35,14 @@ def test_the_fast_preset_balances_the_pole(tmp_path, agent):
         assert read_json(folder / "result.json")["eval_return"] > 950
 
 
-def test_compiled_updates_match_eager():
-    check_compiled_matches_eager("", CPU, 5e-5)
-
-
-def stop_at(monkeypatch, iteration):
-    iterate = fasttd3.Learner.iterate
-
-    def stopping(learner):
-        if learner.iteration + 1 == iteration:
-            os.kill(os.getpid(), signal.SIGTERM)
-        return iterate(learner)
-
-    monkeypatch.setattr(fasttd3.Learner, "iterate", stopping)
-    return pytest.raises(SystemExit, match="143")
+def test_compiled_updates_match_eager(tmp_path):
+    check_compiled_matches_eager(tmp_path, "", 5e-5)
 
 
 @pytest.mark.parametrize(("agent", "stop"), [("fasttd3", 4), ("fasttd3_simbav2", 9)])
-def test_resume_is_exact(tmp_path, monkeypatch, agent, stop):
+def test_resume_is_exact(tmp_path, agent, stop):
     whole = train(tmp_path / "whole", f"--agent {agent}")
-    with stop_at(monkeypatch, stop):
+    with stopping(stop):
         train(tmp_path / "cut", f"--agent {agent}")
     cut = resume(fasttd3, only_run(tmp_path / "cut"))
     assert same_weights(whole, cut) and read_json(cut / "config.json")["resumed_at"] == [4 * stop]
@@ -64,23 +50,23 @@ def test_resume_is_exact(tmp_path, monkeypatch, agent, stop):
         assert scalars(whole, tag) == scalars(cut, tag)
 
 
-def test_a_large_buffer_is_saved_only_on_request_and_otherwise_refilled(tmp_path, monkeypatch, capsys):
-    with stop_at(monkeypatch, 6):
+def test_a_large_buffer_is_saved_only_on_request_and_otherwise_refilled(tmp_path, capsys):
+    with stopping(6):
         train(tmp_path, "--buffer-size 1.1e7 --total-timesteps 1.1e7")  # 2.2 GB, of which six slots are touched
     folder = only_run(tmp_path)
-    assert storage.load_tree(folder / "checkpoint.npz")["state"]["ranks"][0]["replay"] is None
-    with stop_at(monkeypatch, 8):
+    assert storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["pieces"] == {}
+    with stopping(8):
         resume(fasttd3, folder, "--save-replay")
-    state = storage.load_tree(folder / "checkpoint.npz")["state"]
+    saved = storage.load_tree(folder / "checkpoint.npz")
     assert "refilling it with 6" in capsys.readouterr().out
-    assert (state["counters"]["iteration"], state["ranks"][0]["replay"]["written"]) == (8, 8)
+    assert (saved["step"], saved["state"]["replay"]["written"]) == (8 * 4, 8)
 
 
-def test_on_envpool_a_resumed_run_cuts_its_episodes(tmp_path, monkeypatch, capsys):
-    with stop_at(monkeypatch, 3):
+def test_on_envpool_a_resumed_run_cuts_its_episodes(tmp_path, capsys):
+    with stopping(3):
         train(tmp_path, "--env-id Go1Handstand --eval-episodes 0 --total-timesteps 6")
     folder = resume(fasttd3, only_run(tmp_path))
-    pieces = storage.load_tree(folder / "checkpoint.npz")["state"]["ranks"][0]["replay"]["pieces"]
+    pieces = storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["pieces"]
     assert np.concatenate(pieces["ended"])[2].all() and "new episodes" in capsys.readouterr().out
 
 
@@ -95,12 +81,12 @@ def test_budgets(tmp_path, updates, frequency, actor_steps):
 
 
 def test_targets_move_by_tau_after_every_critic_step():
-    learner = started("--tau 0.25")
-    learner.iterate(), learner.iterate()
-    target, online = learner.agent.targets.networks[1][0].weight, learner.agent.critics.networks[1][0].weight
+    (own := explorer("--tau 0.25")).step(), own.step()
+    target, online = own.agent.targets.networks[1][0].weight, own.agent.critics.networks[1][0].weight
+    (adam := fasttd3.optim.AdamW(own.agent.critics.parameters(), 0.1)).lr.fill_(0.01)
     for _ in range(2):
-        before = target.clone()
-        learner.update(learner.sample())
+        before, batch = target.clone(), fasttd3.sample(own.agent, own.replay, own.args)
+        fasttd3.update_critics(own.agent, adam, batch, batch["actions"], own.args)
         assert target.numpy() == approx((0.75 * before + 0.25 * online).detach().numpy()) and (target != before).any()
 
 

@@ -2,20 +2,19 @@
 
 import math
 from functools import partial
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 import torch
-from playground_helpers import each_torch_script, tiny_args
+from playground_helpers import tiny
 
 from cleanrl import ppo_playground as ppo
 from cleanrl import ppo_playground_jax as ppo_jax
 from cleanrl import sac_playground as sac
 from cleanrl_utils import playground
 
-SIZES = SimpleNamespace(obs_size=2, critic_obs_size=3, action_size=2)  # the last observation is privileged
+SIZES = ppo.Sizes(obs_size=2, critic_obs_size=3, action_size=2)  # the last observation is privileged
 both = pytest.mark.parametrize(
     ("script", "array"), [(ppo, torch.tensor), (ppo_jax, jax.numpy.array)], ids=["torch", "jax"]
 )
@@ -35,8 +34,9 @@ def test_the_entropy_of_a_tanh_normal():
     expected = math.log(2) + 0.5 * math.log(2 * math.pi * math.e) + math.log(1 - math.tanh(1.5) ** 2)
     inputs = [0.5], [2.0], [0.5]
     assert ppo_jax.tanh_entropy(*map(jax.numpy.array, inputs)) == pytest.approx(expected, abs=1e-6)
-    assert ppo.entropy(*map(torch.tensor, inputs), True) == pytest.approx(expected, abs=1e-6)
-    assert ppo.entropy(*map(torch.tensor, inputs), False) == pytest.approx(2.1121, abs=1e-4)
+    assert ppo.TanhPolicy.log_slope(None, torch.tensor(1.5)) == pytest.approx(
+        math.log(1 - math.tanh(1.5) ** 2), abs=1e-6
+    )
 
 
 def as_flax(network):
@@ -47,7 +47,7 @@ def as_flax(network):
 def twins(flags):
     """A torch agent, and a JAX agent with its weights."""
     torch.manual_seed(0)
-    agent, args = ppo.Agent(SIZES, tiny_args(ppo, flags)), tiny_args(ppo_jax, flags)
+    agent, args = ppo.BraxAgent(SIZES, tiny(ppo).args(flags)), tiny(ppo_jax).args(flags)
     params = {"actor": as_flax(agent.policy.actor), "critic": as_flax(agent.critic)}
     return agent, ppo_jax.initial_agent(jax.random.PRNGKey(0), SIZES, args)._replace(params=params)
 
@@ -65,8 +65,8 @@ def test_a_time_limit_bootstraps_from_the_last_observation_and_termination_does_
     (agent, agent_jax), tensors = twins(flags), jax.tree.map(torch.tensor, rollout)
     last_values = agent.critic(tensors["next_obs"]).detach().numpy()[..., 0]
     for batch in (
-        ppo.make_batch(agent, tensors, tiny_args(ppo, flags)),
-        ppo_jax.make_batch(agent_jax, rollout, tiny_args(ppo_jax, flags)),
+        ppo.brax_batch(agent, tensors, tiny(ppo).args(flags)),
+        ppo_jax.make_batch(agent_jax, rollout, tiny(ppo_jax).args(flags)),
     ):
         for step, env in np.ndindex(6, 4):
             place = step % 3, step // 3 * 4 + env
@@ -87,44 +87,47 @@ def test_brax_loss_by_hand():
     log_prob = -2 * log_std - math.log(2 * math.pi)
     batch = {"obs": torch.zeros(2, 2, 3), "samples": torch.zeros(1, 2, 2), "ended": torch.zeros(1, 2).bool()}
     batch |= {"rewards": torch.tensor([[3.0, 1]]), "log_probs": torch.tensor([[log_prob - math.log(2), log_prob]])}
-    losses = ppo.ppo_losses(agent, batch, torch.zeros(1, 2, 2), tiny_args(ppo))
+    losses = ppo.brax_step(agent, batch, torch.zeros(1, 2, 2), tiny(ppo).args()).values()
     expected = [-(1.3 - 1) / 2, 0.25 * (9 + 1) / 2, -0.01 * (2 * log_std + math.log(2 * math.pi * math.e))]
     assert [x.item() for x in losses] == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_two_ppo_scripts_take_the_same_steps():
     flags, rollout = "--no-normalize-observations --max-grad-norm 0.5", random_rollout()
-    (agent, agent_jax), args, args_jax = twins(flags), tiny_args(ppo, flags), tiny_args(ppo_jax, flags)
-    batch = ppo.make_batch(agent, jax.tree.map(torch.tensor, rollout), args)
+    (agent, agent_jax), args, args_jax = twins(flags), tiny(ppo).args(flags), tiny(ppo_jax).args(flags)
+    batch = ppo.brax_batch(agent, jax.tree.map(torch.tensor, rollout), args)
     arrays, (params, _, adam) = jax.tree.map(np.asarray, batch), agent_jax
-    gradient = jax.jit(jax.grad(partial(ppo_jax.ppo_loss, sim=SIZES, args=args_jax, average=lambda x: x), has_aux=True))
+    gradient = jax.jit(
+        jax.grad(partial(ppo_jax.compute_loss, sim=SIZES, args=args_jax, average=lambda x: x), has_aux=True)
+    )
     for noise in torch.randn(10, 3, 8, 2):
         grads, metrics = gradient(params, arrays, noise.numpy())
         changes, adam = ppo_jax.optimiser(args_jax).update(grads, adam)
         params = jax.tree.map(lambda old, change: old + 1e-3 * change, params, changes)
-        np.testing.assert_allclose(ppo.minibatch_step(agent, batch, noise, args), metrics, rtol=1e-4, atol=1e-6)
+        for name, loss in ppo.brax_step(agent, batch, noise, args).items():
+            np.testing.assert_allclose(loss, metrics[name], rtol=1e-4, atol=1e-6)
     ours = {"actor": as_flax(agent.policy.actor), "critic": as_flax(agent.critic)}
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=2e-6), ours, params)
 
 
 def test_slm_labs_recipe_has_plain_gae_and_a_scaled_value_loss():
-    args = tiny_args(ppo, "--preset vnorm --discounting 0.5 --gae-lambda 0.5 --unroll-length 2")
-    agent = ppo.Agent(SIZES, args)
+    args = tiny(ppo).args("--preset vnorm --discounting 0.5 --gae-lambda 0.5 --unroll-length 2")
+    agent = ppo.SlmLabAgent(SIZES, args)
     for parameter in agent.parameters():
         parameter.data.zero_()
     rollout = {name: torch.tensor(x[:2, :1]) for name, x in random_rollout().items()}
     rollout |= {"rewards": torch.tensor([[2.0], [8]]), "ended": torch.zeros(2, 1).bool()}
-    batch = ppo.make_batch(agent, rollout, args)
+    batch = ppo.slm_lab_batch(agent, rollout, args)
     assert batch["advantages"].tolist() == batch["targets"].tolist() == [[4, 8]]  # whose deviation is 2
-    _, value_loss, entropy_loss = ppo.ppo_losses(agent, batch, torch.zeros(1, 2, 2), args)
+    _, value_loss, entropy_loss = ppo.slm_lab_step(agent, batch, torch.zeros(1, 2, 2), args).values()
     assert (value_loss.item(), entropy_loss.item()) == pytest.approx((0.5 * (4 + 16) / 2, -0.028379), rel=1e-4)
 
 
 def test_only_the_critics_see_privileged_observations():
     obs, (agent, agent_jax) = torch.tensor([[1.0, 2, 3], [1, 2, 99]]), twins("")
-    soft = sac.Agent(SIZES, tiny_args(sac))
+    soft = sac.Agent(SIZES, tiny(sac).args())
     outputs = [*agent.policy.distribution(obs), *soft.policy.sample(obs, torch.ones(2, 2))]
-    outputs += ppo_jax.distribution(agent_jax.params["actor"], obs.numpy(), SIZES, tiny_args(ppo_jax))
+    outputs += ppo_jax.distribution(agent_jax.params["actor"], obs.numpy(), SIZES, tiny(ppo_jax).args())
     assert all((x[0] == x[1]).all() for x in outputs)
     assert agent.critic(obs).diff(dim=0).all() and soft.critics(obs, torch.ones(2, 2)).diff().all()
 
@@ -145,7 +148,7 @@ def test_running_moments_match_numpy_also_past_two_billion_samples():
 
 def test_sac_by_hand():
     """Each critic is a constant, 3 and 5. The actor's mean is 0 and log sigma is -1.5, and the noise is 1."""
-    args = tiny_args(sac, "--gamma 0.5 --tau 0.25 --q-lr 0.01")
+    args = tiny(sac).args("--gamma 0.5 --tau 0.25 --q-lr 0.01")
     agent = sac.Agent(SIZES, args)
     for parameter in agent.parameters():
         parameter.data.zero_()
@@ -164,17 +167,19 @@ def test_sac_by_hand():
     assert sac.actor_loss(agent, obs, noise, args).item() == pytest.approx(log_prob - 3)
     assert sac.alpha_loss(agent, obs, noise).item() == pytest.approx(2 - log_prob)
     errors = [((q - target) ** 2 + (q - 1) ** 2) / 2 for q in (3, 5)]
-    assert sac.critic_step(agent, batch, noise, True, args).tolist() == pytest.approx([*errors, 3, 5, sum(errors) / 2])
+    assert [x.item() for x in sac.update_critics(agent, batch, noise, True, args).values()] == pytest.approx(
+        [*errors, 3, 5, sum(errors) / 2]
+    )
     assert agent.targets.networks[0][-1].bias.item() == pytest.approx(3 - 0.25 * 0.01)
-    assert sac.actor_step(agent, obs, torch.ones(2, 2, 2), args)[1].item() == pytest.approx(math.exp(-0.01))
-    assert agent.alpha(tiny_args(sac, "--no-autotune")).item() == pytest.approx(0.2)
+    assert sac.update_actor(agent, obs, torch.ones(2, 2, 2), args)["losses/alpha"].item() == pytest.approx(
+        math.exp(-0.01)
+    )
+    assert agent.alpha(tiny(sac).args("--no-autotune")).item() == pytest.approx(0.2)
 
 
-@each_torch_script
-def test_short_and_staggered_limits(script):
-    args = tiny_args(script, "--short-envs 0.5 --short-length 4 --stagger")
-    assert np.array(script.episode_limits(4, 10, args, True)).tolist() == [[5, 10, 2, 4], [10, 10, 4, 4]]
-    assert (np.array(script.episode_limits(4, 10, args, False)) == 10).all()
+def test_short_and_staggered_limits():
+    assert np.array(ppo.Restarts(0.5, True, 4).limits(4, 10)).tolist() == [[5, 10, 2, 4], [10, 10, 4, 4]]
+    assert (np.array(ppo.Restarts().limits(4, 10)) == 10).all()
 
 
 def test_every_tasks_preset_is_playgrounds_own():

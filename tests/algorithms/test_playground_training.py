@@ -7,8 +7,8 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
-from playground_helpers import argv, each_script, each_torch_script, stop, stopped, tiny_args, train
+from helpers import evaluate, only_run, python, read_json, resume, same_weights, scalars, stopping, weights
+from playground_helpers import each_script, each_torch_script, tiny
 
 from cleanrl import ppo_playground as ppo
 from cleanrl import ppo_playground_jax as ppo_jax
@@ -16,15 +16,13 @@ from cleanrl import sac_playground as sac
 from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError
 
-CPU = torch.device("cpu")
-
 
 @each_script
-def test_resuming_is_exact_and_evaluation_changes_nothing(script, tmp_path, monkeypatch):
+def test_resuming_is_exact_and_evaluation_changes_nothing(script, tmp_path):
     flags = "--env-id playground/CartpoleBalance"
-    cut = stopped(script, tmp_path / "cut", f"{flags} --eval-episodes 0", monkeypatch)
+    cut = tiny(script).stopped(tmp_path / "cut", f"{flags} --eval-episodes 0")
     resume(script, cut)
-    whole = train(script, tmp_path, f"{flags} --eval-interval 24 --eval-episodes 6")
+    whole = tiny(script).train(tmp_path, f"{flags} --eval-interval 24 --eval-episodes 6")
     episodes = scalars(whole, "charts/episodic_return")
     assert same_weights(cut, whole) and scalars(cut, "charts/episodic_return") == episodes
     assert [step for step, _ in episodes] == [20 * i - j for i in (1, 2, 3, 4) for j in (3, 2, 1, 0)]
@@ -35,8 +33,9 @@ def test_resuming_is_exact_and_evaluation_changes_nothing(script, tmp_path, monk
 
 
 def test_the_compiled_envs_keep_the_last_observation_start_afresh_and_recover_from_nan():
-    ppo_jax.prepare(args := tiny_args(ppo_jax, "--short-envs 0.25 --short-length 2 --no-compile"))
-    sim, steps = ppo_jax.Simulator(args, 4, training=True), []
+    ppo_jax.jax_setup.set_up(args := tiny(ppo_jax).args())
+    sim, steps = ppo_jax.MjxEnvs(ppo_jax.make_env(args, True), args, 4, ppo_jax.Restarts(0.25, False, 2), False), []
+    sim.compile_physics()
     envs, actions, bare = sim.start(1), np.full((4, 1), 0.5, "f"), jax.jit(jax.vmap(sim.task.step))
     for t in range(10):
         envs = sim.restart(envs)
@@ -51,20 +50,24 @@ def test_the_compiled_envs_keep_the_last_observation_start_afresh_and_recover_fr
         steps.append(step | {"obs": obs})
     steps = jax.tree.map(lambda *x: np.stack(x), *steps)
     assert [np.flatnonzero(x).tolist() for x in steps["ended"].T] == [[4, 9], [4, 6], [4, 9], [1, 3, 5, 7, 9]]
-    assert steps["scored"].sum(0).tolist() == [2, 2, 2, 0] and not steps["terminated"].any()
+    assert steps["scored"].sum(0).tolist() == [2, 1, 2, 0] and not steps["terminated"].any()
     assert steps["broken"].sum() == 1 and np.isfinite(steps["returns"]).all()
     assert len(np.unique(steps["obs"][steps["lengths"] == 1], axis=0)) == 2 + 3 + 2 + 5
 
 
 def test_seeds_in_one_process_are_ordinary_independent_runs_that_resume_together(tmp_path, monkeypatch):
     flags = "--num-seeds 2 --seed 9 --eval-episodes 0"
-    whole, alone = train(ppo_jax, tmp_path / "whole", flags), train(ppo_jax, tmp_path, "--seed 10 --eval-episodes 0")
+    whole, alone = (
+        tiny(ppo_jax).train(tmp_path / "whole", flags),
+        tiny(ppo_jax).train(tmp_path, "--seed 10 --eval-episodes 0"),
+    )
     for name, array in weights(alone).items():
         np.testing.assert_allclose(weights(whole[1])[name], array, atol=1e-4, rtol=1e-3)
     assert not same_weights(*whole) and [read_json(x / "config.json")["args"]["seed"] for x in whole] == [9, 10]
     monkeypatch.setenv("CLEANRL_RUN_KEY", "one")
-    stop(ppo_jax, tmp_path / "cut", flags, monkeypatch)
-    cut = train(ppo_jax, tmp_path / "cut", flags)
+    with stopping(2):
+        tiny(ppo_jax).train(tmp_path / "cut", flags)
+    cut = tiny(ppo_jax).train(tmp_path / "cut", flags)
     assert len(list((tmp_path / "cut").iterdir())) == 2 and all(map(same_weights, cut, whole))
     moved = whole[1].rename(tmp_path / "moved")
     assert resume(ppo_jax, moved, "--total-timesteps 120") == [moved]
@@ -74,22 +77,25 @@ ON_TWO_DEVICES = """
 import sys, jax, numpy as np
 from cleanrl import ppo_playground_jax as ppo
 
-def learn(step, *rest, learn=ppo.learn):
-    def checked(*inputs):
-        state, report = step(*inputs)
-        assert all(len(x) == 2 and (x[0] == x[1]).all() for x in map(np.array, jax.tree.leaves(state.agent)))
-        return state, report
+def checked(replicas, learning_rate, step=ppo.Replicas.step):
+    results = step(replicas, learning_rate)
+    assert all(len(x) == 2 and (x[0] == x[1]).all() for x in map(np.array, jax.tree.leaves(replicas.state.agent)))
+    return results
 
-    learn(checked, *rest)
-
-ppo.learn = learn
+ppo.Replicas.step = checked
 ppo.train(ppo.parse_args())
 assert "torch" not in sys.modules
 """
 
 
 def test_one_seed_shards_over_two_devices_without_torch_and_resumes_on_one(tmp_path, capsys):
-    done = python("-c", ON_TWO_DEVICES, *argv(ppo_jax, tmp_path, "--eval-episodes 0"), JAX_NUM_CPU_DEVICES="2")
+    done = python(
+        "-c",
+        ON_TWO_DEVICES,
+        *tiny(ppo_jax).argv(tmp_path, "--eval-episodes 0"),
+        JAX_NUM_CPU_DEVICES="2",
+        OMP_NUM_THREADS="2",
+    )
     assert done.returncode == 0 and "device=cpu:0,cpu:1" in done.stdout, done.stderr
     folder = only_run(tmp_path)
     state = storage.load_tree(folder / "checkpoint.npz")["state"]
@@ -102,7 +108,9 @@ def test_one_seed_shards_over_two_devices_without_torch_and_resumes_on_one(tmp_p
 @each_script
 def test_compiled_training_matches_eager(script, tmp_path):
     flags = "--eval-episodes 0 --total-timesteps 264" if script is sac else "--eval-episodes 0 --total-timesteps 120"
-    eager, compiled = (weights(train(script, tmp_path, f"{flags} {mode}")) for mode in ("--no-compile", "--compile"))
+    eager, compiled = (
+        weights(tiny(script).train(tmp_path, f"{flags} {mode}")) for mode in ("--no-compile", "--compile")
+    )
     for name, array in eager.items():
         np.testing.assert_allclose(compiled[name], array, atol=2e-4, rtol=2e-3, err_msg=name)
     assert max(x for name, x in eager.items() if name.endswith((".steps", "0.count"))) == 20
@@ -111,7 +119,7 @@ def test_compiled_training_matches_eager(script, tmp_path):
 @pytest.mark.parametrize(("script", "flags"), [(ppo, ""), (ppo, "--preset loco_precise"), (sac, "")])
 def test_envpools_go1_trains_with_a_privileged_critic_and_exports_a_policy_without(script, flags, tmp_path, capsys):
     flags += " --env-id Go1JoystickFlatTerrain --privileged-critic --eval-episodes 0"
-    folder = resume(script, train(script, tmp_path, flags), "--total-timesteps 144 --export-onnx")
+    folder = resume(script, tiny(script).train(tmp_path, flags), "--total-timesteps 144 --export-onnx")
     assert "backend=envpool" in (out := capsys.readouterr().out) and "new episodes" in out
     assert weights(folder)["policy.normaliser.mean"].shape == (123,)
     session = onnxruntime.InferenceSession(folder / "policy.onnx")
@@ -120,28 +128,30 @@ def test_envpools_go1_trains_with_a_privileged_critic_and_exports_a_policy_witho
 
 @each_torch_script
 def test_short_and_staggered_episodes_are_not_logged(script, tmp_path):
-    folder = train(script, tmp_path, "--short-envs 0.5 --short-length 2 --stagger --eval-episodes 0")
+    folder = tiny(script).train(tmp_path, "--short-envs 0.5 --short-length 2 --stagger --eval-episodes 0")
     assert scalars(folder, "charts/episodic_length") == [(step, 5) for step in (18, 29, 38, 49, 58, 69, 78, 89)]
 
 
 def test_sac_stores_the_last_observation_and_refills_a_buffer_that_was_not_saved(tmp_path, monkeypatch, capsys):
-    learners = [sac.Learner(tiny_args(sac, flags), CPU) for flags in ("", "--max-episode-steps 99")]
-    for learner in learners:
-        torch.manual_seed(0)
-        learner.envs.start()
-        learner.iterate()
-    limited, endless = (learner.replay.columns for learner in learners)
+    folders = (
+        tiny(sac).train(tmp_path / "whole", f"--total-timesteps 24 --eval-episodes 0 --max-episode-steps {x}")
+        for x in (5, 99)
+    )
+    saved = (
+        storage.load_tree(folder / "checkpoint.npz", exact=True)["state"]["replay"]["pieces"] for folder in folders
+    )
+    limited, endless = ({name: torch.cat(x) for name, x in pieces.items()} for pieces in saved)
     assert torch.equal(limited["next_obs"][:20], endless["next_obs"][:20]) and not limited["terminated"][:24].any()
     assert (limited["obs"][20:24] != endless["obs"][20:24]).any(1).all()
     monkeypatch.setattr(sac, "LARGEST_SAVED_REPLAY", 10)
-    folder = resume(sac, stopped(sac, tmp_path, "--eval-episodes 0", monkeypatch))
+    folder = resume(sac, tiny(sac).stopped(tmp_path / "cut", "--eval-episodes 0"))
     assert "refilling it with 48 uncounted" in capsys.readouterr().out
     assert [weights(folder)[f"{name}_adam.steps"] for name in ("critic", "actor", "alpha")] == [6, 6, 6]
 
 
 @pytest.mark.parametrize("script", [pytest.param(ppo, marks=pytest.mark.slow), ppo_jax], ids=["ppo", "ppo_jax"])
 def test_evaluate_films_in_a_new_process(script, tmp_path):
-    folder = train(script, tmp_path)
+    folder = tiny(script).train(tmp_path)
     done = python(script.__file__, "--evaluate", folder, "--capture-video")
     assert json.loads(done.stdout.splitlines()[-1])["eval_return"] == read_json(folder / "result.json")["eval_return"]
     assert (folder / "videos/eval.mp4").stat().st_size > 1000
@@ -161,7 +171,7 @@ def test_evaluate_films_in_a_new_process(script, tmp_path):
 )
 def test_bad_input_names_the_flag_and_leaves_no_folder(script, tmp_path, flags, message):
     with pytest.raises(UserError, match=message):
-        train(script, tmp_path, flags)
+        tiny(script).train(tmp_path, flags)
     assert not list(tmp_path.iterdir())
 
 

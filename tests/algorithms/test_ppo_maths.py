@@ -2,15 +2,17 @@
 
 import copy
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+import toy_envs
 from helpers import tiny_args
 from pytest import approx
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import machine
+from cleanrl_utils import compiling, optim
 
 
 def column(*values):
@@ -44,7 +46,7 @@ def test_moments_match_numpy_on_uneven_batches(script):
 
 def test_the_policy_keeps_counting_past_2_to_the_31(script):
     args = tiny_args(script, "--env-id toy_envs:Counter-v0")
-    policy = script.Policy(1, script.Envs(args, training=True).space, args)
+    policy = script.Policy(1, toy_envs.Counter.action_space, args)
     policy.count.fill_(2**32 - 1)
     policy.observe(torch.tensor([[2.0**32]], dtype=torch.float64))
     assert (policy.count.item(), policy.mean.item()) == (2**32, 1)
@@ -92,19 +94,19 @@ def two_samples(script, args):
 )
 def test_loss(script, flags, policy_loss, value_loss):
     args = tiny_args(script, f"{flags} --ent-coef 0.1")
-    loss, metrics = script.ppo_loss(*two_samples(script, args), args)
+    loss, metrics = script.compute_loss(*two_samples(script, args), args)
     entropy = 1.4189385
     assert loss.item() == approx(policy_loss - 0.1 * entropy + 0.5 * value_loss, abs=1e-6)
     expected = {"policy_loss": policy_loss, "value_loss": value_loss, "entropy": entropy}
     expected |= {"old_approx_kl": 0, "approx_kl": 0.25, "clipfrac": 1}
-    assert dict(zip(script.METRICS, metrics.tolist(), strict=True)) == approx(expected, abs=1e-6)
+    assert {name: x.item() for name, x in metrics.items()} == approx(expected, abs=1e-6)
 
 
 def test_rpo_shifts_the_mean_and_leaves_the_entropy():
     args = tiny_args(rpo)
     agent, batch = two_samples(rpo, args)
     batch["mean_noise"] = torch.tensor([[0.4], [-0.2]])
-    metrics = dict(zip(rpo.METRICS, rpo.ppo_loss(agent, batch, args)[1].tolist(), strict=True))
+    metrics = {name: x.item() for name, x in rpo.compute_loss(agent, batch, args)[1].items()}
     assert metrics["old_approx_kl"] == approx((0.4**2 / 2 + 0.2**2 / 2) / 2, abs=1e-6)
     assert metrics["entropy"] == approx(1.4189385)
 
@@ -121,10 +123,11 @@ def spy_on_update(script, args, kl=0.0):
 
     def step(agent, optimiser, batch, rows, args):
         calls.append((rows, batch["mean_noise"][rows]))
-        return torch.tensor([0, 0, 0, 0, kl, len(calls)])
+        return {"approx_kl": torch.tensor(kl), "clipfrac": torch.tensor(float(len(calls)))}
 
     batch = random_batch(args.batch_size)
-    return calls, script.update(script.Agent(3, 2, args), None, batch, step, args), batch
+    with mock.patch.object(script, "gradient_step", step):
+        return calls, script.learn(script.Agent(3, 2, args), None, batch, args), batch
 
 
 def test_rpo_noise_is_uniform_and_fresh_for_each_sample_dimension_and_epoch():
@@ -150,9 +153,7 @@ def test_target_kl_stops_after_a_whole_epoch(script, kl, steps):
 
 def learner(script, agent):
     agent = copy.deepcopy(agent)
-    optimiser = script.Adam(list(agent.parameters())).to(agent.log_std.device)
-    optimiser.lr.fill_(1e-3)
-    return agent, optimiser
+    return agent, optim.Adam(agent.parameters(), 1e-3, epsilon=1e-5)
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.05, 100])
@@ -162,9 +163,9 @@ def test_a_step_is_torch_adam_after_torch_clipping(script, max_grad_norm):
     agent, optimiser = learner(script, reference)
     adam = torch.optim.Adam(reference.parameters(), 1e-3, eps=1e-5)
     for _ in range(20):
-        script.minibatch_step(agent, optimiser, batch, torch.arange(16), args)
+        script.gradient_step(agent, optimiser, batch, torch.arange(16), args)
         adam.zero_grad()
-        script.ppo_loss(reference, batch, args)[0].backward()
+        script.compute_loss(reference, batch, args)[0].backward()
         torch.nn.utils.clip_grad_norm_(reference.parameters(), max_grad_norm)
         adam.step()
     torch.testing.assert_close(agent.state_dict(), reference.state_dict(), atol=1e-5, rtol=1e-4)
@@ -179,14 +180,14 @@ def test_compiled_steps_are_one_graph_and_agree_with_eager(device):
     batch = {name: x.to(device) for name, x in random_batch(160).items()}
     start = rpo.Agent(3, 2, args).to(device)
     eager, compiled = learner(rpo, start), learner(rpo, start)
-    step = machine.compile_torch(rpo.minibatch_step, cuda=device == "cuda")
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    for i, rows in enumerate(torch.arange(160, device=device).split(8)):
-        for _, optimiser in (eager, compiled):
-            optimiser.lr.fill_(1e-3 * (1 - i / 20))
-        expected = rpo.minibatch_step(*eager, batch, rows, args)
-        torch.testing.assert_close(step(*compiled, batch, rows, args), expected, atol=1e-4, rtol=1e-4)
+    with compiling._switched_on(device == "cuda", "reduce-overhead"):
+        for i, rows in enumerate(torch.arange(160, device=device).split(8)):
+            for _, optimiser in (eager, compiled):
+                optimiser.lr.fill_(1e-3 * (1 - i / 20))
+            expected = rpo.gradient_step.__wrapped__(*eager, batch, rows, args)
+            torch.testing.assert_close(rpo.gradient_step(*compiled, batch, rows, args), expected, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(compiled[0].state_dict(), eager[0].state_dict(), atol=1e-5, rtol=1e-4)
     assert (compiled[0].log_std - start.log_std).abs().min() > 1e-4
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1

@@ -70,7 +70,9 @@ def test_the_scripts_differ_only_by_rpo():
     first, second = (Path(script.__file__).read_text().split("\nimport ", 1)[1].splitlines() for script in (ppo, rpo))
     changed = [line for line in difflib.unified_diff(first, second, n=0) if re.match(r"[-+](?![-+])", line)]
     assert [
-        line for line in changed if not re.search("alpha|mean_noise|ALGORITHM|total_timesteps: int", line, re.I)
+        line
+        for line in changed
+        if not re.search("alpha|mean_noise|NotRequired|ALGORITHM|total_timesteps: ", line, re.I)
     ] == []
     assert 0 < len(changed) < 20
 
@@ -95,7 +97,9 @@ def test_budgets_and_triggers_count_transitions(script, tmp_path, monkeypatch, e
 
 def test_episodes_that_end_together_are_all_logged(script, tmp_path, monkeypatch):
     monkeypatch.setattr(toy_envs.Ranked, "made", 0)
-    folder = train(script, tmp_path, "--env-id toy_envs:Ranked-v0 --num-envs 4 --num-steps 1 --total-timesteps 4")
+    folder = train(
+        script, tmp_path, "--env-id toy_envs:Ranked-v0 --num-workers 0 --num-envs 4 --num-steps 1 --total-timesteps 4"
+    )
     assert scalars(folder, "charts/episodic_return") == [(1, 1), (2, 2), (3, 3), (4, 4)]
     assert read_json(folder / "result.json")["train_return"] == 2.5
 
@@ -112,7 +116,7 @@ def test_evaluation_plays_the_first_n_episodes_whatever_their_length(tmp_path):
 
     def returns(count):
         args = rpo.parse_args(["--evaluate", str(folder), "--eval-episodes", str(count)])
-        return rpo.play(rpo.load_policy(str(folder), args), args, [])
+        return rpo.score(rpo.load_policy(str(folder), args), args, []).returns.tolist()
 
     seven = returns(7)
     assert len(seven) == 7 and len(set(seven)) > 1 and returns(4) == seven[:4]
@@ -124,7 +128,7 @@ def test_the_run_folder(script, tmp_path, monkeypatch):
     assert re.fullmatch(r"toy_envs-Target-v0__idea__3__\d{10}", folder.name)
     assert (folder / Path(script.__file__).name).read_text() == Path(script.__file__).read_text()
     config = read_json(folder / "config.json")
-    assert (config["format_version"], config["tags"], config["run_key"]) == (1, ["a", "b"], None)
+    assert (config["format_version"], config["tags"], config["run_key"]) == (2, ["a", "b"], None)
     assert (config["device"], config["backend"], config["args"]["minibatch_size"]) == ("cpu", "gymnasium", 8)
     assert {"torch", "gymnasium", "mujoco"} < config["versions"].keys() and "git_commit" in config
     assert read_json(folder / "result.json")["train_return"] is None  # no episode ended

@@ -1,32 +1,28 @@
 """Scripts repeat each other on purpose. What they repeat must not drift apart."""
 
 import ast
+import io
+import re
+import tokenize
 
 import pytest
 from helpers import ROOT
+from scripts import TINY
 
-GYMNASIUM = "make_env GymnasiumSim EnvPoolSim"
-PLAYGROUND = "JaxSim choose_backend end_episodes play"
-RECIPE = "TASKS FAST FAST_DM_CONTROL METRICS sizes networks budget"
+RECIPE = "make_env TASKS FAST FAST_DM_CONTROL sizes networks budget"
 FASTTD3 = """
-    end_episodes plain_network unit_length orthogonal Scaler SimbaBlock SimbaNetwork Normaliser Replay sample_windows
-    project_distribution critic_loss actor_loss cosine AdamW precision act critic_step actor_step
-    load_weights warm_start
+    Batch critic_loss actor_loss project_distribution cosine NETWORK_FLAGS Normaliser plain_network unit_length
+    orthogonal Scaler SimbaBlock SimbaNetwork ReplayBuffer sample_windows sample precision act
+    update_critics update_actor
 """
-SINGLE_TASK = "RewardScaler Policy Critics Agent make_batch Learner"
 SHARED = {
-    ("fasttd3_playground", "fasttd3_continuous_action"): f"{FASTTD3} {SINGLE_TASK}",
-    ("fasttd3_playground", "fasttd3_multitask"): FASTTD3,
-    ("ppo_continuous_action", "fasttd3_continuous_action"): GYMNASIUM,
-    ("ddpg_jax", "fasttd3_continuous_action"): "finite_bounds",
-    ("fasttd3_playground", "ppo_playground"): PLAYGROUND,
-    (
-        "ppo_playground",
-        "sac_playground",
-    ): f"{PLAYGROUND} make_task EnvPoolSim episode_limits Envs Normaliser Adam prepare",
-    ("ppo_playground", "ppo_playground_jax"): f"{RECIPE} make_task episode_limits",
-    ("ppo_continuous_action", "ddpg_continuous_action"): GYMNASIUM,
-    ("ddpg_continuous_action", "ddpg_jax"): f"{GYMNASIUM} FAST presets finite_bounds Envs Replay collect METRICS play",
+    ("fasttd3_playground", "fasttd3_continuous_action"): f"{FASTTD3} RewardScaler Policy Critics Agent make_batch",
+    ("fasttd3_playground", "fasttd3_multitask"): f"{FASTTD3} export_onnx",
+    ("ppo_continuous_action", "fasttd3_continuous_action"): "make_env",
+    ("ppo_continuous_action", "ddpg_continuous_action"): "make_env",
+    ("ppo_playground", "sac_playground"): "make_env Normaliser",
+    ("ppo_playground", "ppo_playground_jax"): RECIPE,
+    ("ddpg_continuous_action", "ddpg_jax"): "make_env FAST presets ReplayBuffer explore step_envs score",
 }
 
 
@@ -48,7 +44,17 @@ def test_shared_definitions_are_identical(scripts):
         assert first[name] == second[name]
 
 
-@pytest.mark.parametrize(("name", "only_in_torch"), [("Args", ("onnx", "torch_")), ("train", ("onnx",))])
-def test_the_ddpg_scripts_have_the_same_flags_and_loop(name, only_in_torch):
-    in_torch, in_jax = (definitions(x)[name].splitlines() for x in ("ddpg_continuous_action", "ddpg_jax"))
-    assert [line for line in in_torch if not any(word in line for word in only_in_torch)] == in_jax
+def test_the_ddpg_scripts_have_the_same_flags():
+    in_torch, in_jax = (re.sub(" +#.*", "", definitions(x)["Args"]) for x in ("ddpg_continuous_action", "ddpg_jax"))
+    assert re.sub(r" +(export_onnx|torch_deterministic):.*\n", "", in_torch) == in_jax
+
+
+@pytest.mark.parametrize("script", TINY)
+def test_a_script_stays_short_and_comes_to_its_loss_early(script):
+    source = (ROOT / "cleanrl" / f"{script}.py").read_text()
+    layout = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
+    tokens = [x for x in tokenize.generate_tokens(io.StringIO(source).readline) if x.type not in layout]
+    limits = {"fasttd3": 7500, "playground": 6000, "ddpg": 4000, "": 4400}
+    assert len(tokens) <= next(limit for word, limit in limits.items() if word in script)
+    first_loss = source[: re.search(r"^def \w+_loss", source, re.M).start()].count("\n") + 1
+    assert first_loss <= (300 if "playground" in script else 200)

@@ -6,10 +6,12 @@ import jax
 import numpy as np
 import pytest
 from helpers import ROOT, scalars, weights
-from playground_helpers import each_script, tiny_args, train
+from playground_helpers import each_script, tiny
 
 from cleanrl import ppo_playground, ppo_playground_jax, sac_playground
 from cleanrl_utils import playground, pools, storage
+from cleanrl_utils.envs.limits import Restarts
+from cleanrl_utils.envs.mjx import MjxEnvs
 
 with (ROOT / "benchmark/playground_tasks.csv").open() as file:
     TASKS = {row["env_id"]: row for row in csv.DictReader(file)}
@@ -21,15 +23,11 @@ def test_the_table_lists_every_task():
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_shapes(task, monkeypatch):
-    """Traces a step of the real task. To save minutes, MJX's physics is a double that keeps its state's shapes."""
-    ppo_playground_jax.prepare(args := tiny_args(ppo_playground_jax, f"--env-id {task} --privileged-critic"))
-    from mujoco import mjx
-
-    for name in ("step", "forward"):
-        monkeypatch.setattr(mjx, name, lambda _, data: data)
+def test_shapes(task, no_physics):
+    """Traces a step of the real task."""
+    args = tiny(ppo_playground_jax).args(f"--env-id {task}")
     args.max_episode_steps, args.use_domain_randomization = None, (row := TASKS[task])["randomiser"] == "yes"
-    sim = ppo_playground_jax.Simulator(args, 4, training=True)
+    sim = MjxEnvs(ppo_playground_jax.make_env(args, True), args, 4, Restarts(), privileged=True)
     _, step = jax.eval_shape(sim.step, sim.start(1), np.zeros((4, sim.action_size), "f"))
     sizes = sim.obs_size, step["next_obs"].shape[1], sim.action_size, sim.time_limit
     assert sizes == tuple(int(row[name]) for name in ("observations", "privileged", "actions", "time_limit"))
@@ -51,7 +49,7 @@ def check_run(folder):
 @pytest.mark.parametrize("task", TASKS)
 def test_mjx_passes_episode_ends_and_takes_finite_updates(task, tmp_path):
     flags = "--use-domain-randomization" if TASKS[task]["randomiser"] == "yes" else ""
-    check_run(folder := train(ppo_playground_jax, tmp_path, f"--env-id {task} --eval-episodes 0 {flags}"))
+    check_run(folder := tiny(ppo_playground_jax).train(tmp_path, f"--env-id {task} --eval-episodes 0 {flags}"))
     if (size := int(TASKS[task]["observations"])) < int(TASKS[task]["privileged"]):  # the actor is given this part
         own = storage.load_tree(folder / "checkpoint.npz")["state"]["own"]
         np.testing.assert_allclose(own["0.states.obs.privileged_state"][..., :size], own["0.states.obs.state"], 1e-5)
@@ -62,7 +60,7 @@ def test_mjx_passes_episode_ends_and_takes_finite_updates(task, tmp_path):
 @pytest.mark.parametrize("task", [task for task, row in TASKS.items() if "envpool" in row["backends"]])
 def test_envpools_ports_do_the_same_in_the_torch_scripts(task, tmp_path):
     for script in (ppo_playground, sac_playground):
-        check_run(train(script, tmp_path, f"--env-id {task} --env-backend envpool --eval-episodes 0"))
+        check_run(tiny(script).train(tmp_path, f"--env-id {task} --env-backend envpool --eval-episodes 0"))
     obs = pools.make(f"playground/{task}", [0]).reset()[0]
     seen, whole = (obs["state"], obs["privileged_state"]) if isinstance(obs, dict) else (obs, obs)
     assert (seen.shape[1], whole.shape[1]) == (int(TASKS[task]["observations"]), int(TASKS[task]["privileged"]))
@@ -73,4 +71,4 @@ def test_envpools_ports_do_the_same_in_the_torch_scripts(task, tmp_path):
 @pytest.mark.parametrize("flags", ["--env-backend warp", "--env-id Go1Getup --use-domain-randomization"])
 @each_script
 def test_warp_and_randomised_models(script, flags, tmp_path):
-    check_run(train(script, tmp_path, f"{flags} --eval-episodes 0"))
+    check_run(tiny(script).train(tmp_path, f"{flags} --eval-episodes 0"))

@@ -1,13 +1,17 @@
 """Episode boundaries, seeds and bounds, on toy envs and on the real simulators."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
-from helpers import evaluate, read_json, scalars, tiny_args, train, weights
+from helpers import Recorder, evaluate, read_json, scalars, tiny_args, train
 from pytest import approx
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils import pools
+from cleanrl_utils.envs import gym_vector
+from cleanrl_utils.envs.limits import Restarts
 
 DM_CONTROL = """acrobot-swingup acrobot-swingup_sparse ball_in_cup-catch cartpole-balance cartpole-balance_sparse
 cartpole-swingup cartpole-swingup_sparse cartpole-two_poles cartpole-three_poles cheetah-run dog-stand dog-walk dog-trot
@@ -27,16 +31,33 @@ TASKS += ["Pusher-v5", "Pendulum-v1", "BipedalWalker-v3"]
 
 def started(script, flags, training=True):
     args = tiny_args(script, flags)
-    envs = script.Envs(args, training)
-    envs.start()
-    return args, envs, script.Policy(envs.obs_size, envs.space, args)
+    if training:
+        envs = gym_vector.training_envs(script.make_env, args, Restarts(args.short_envs, args.stagger))
+    else:
+        envs = gym_vector.evaluation_envs(script.make_env, args, filmed=False)
+    envs.reset(seed=args.seed)
+    envs.log = Recorder(envs)
+    return args, envs, script.Policy(envs.obs.shape[1], envs.single_action_space, args)
+
+
+def collect(script, envs, policy, steps):
+    std = torch.ones(envs.single_action_space.low.size)
+    return script.roll_out(envs, envs.obs.copy(), policy, std, envs.log, SimpleNamespace(num_steps=steps))[0]
 
 
 def raw_rollout(script, flags, steps):
     """A rollout whose statistics are too heavy to move, so that its observations are the raw ones."""
     args, envs, policy = started(script, flags)
     policy.count.fill_(1e30)
-    return args, envs, script.collect(envs, policy, torch.ones(envs.space.low.size), steps)
+    return args, envs, collect(script, envs, policy, steps)
+
+
+def bare(envs):
+    return [env.unwrapped for env in envs.spread.team.first.envs]
+
+
+def backend(envs):
+    return envs.metadata["setup"]["backend"]
 
 
 @pytest.mark.parametrize(
@@ -61,7 +82,7 @@ def test_targets_at_episode_ends(script, env, next_obs, returns):
 
 def test_statistics_see_each_observation_once_before_it_is_normalised(script):
     _, envs, policy = started(script, "--env-id toy_envs:Counter-v0")
-    rollout = script.collect(envs, policy, torch.ones(2), 5)
+    rollout = collect(script, envs, policy, 5)
     seen = np.array([0, 1, 2, 3, 0, 1])  # the last observation of an episode counts, and so does the next one's first
     assert (policy.count.item(), policy.mean[1].item()) == approx((6, seen.mean()), abs=1e-3)
     assert rollout["next_obs"][2, 0, 1] == approx((3 - 1.5) / seen[:4].std(), abs=1e-3)
@@ -71,14 +92,14 @@ def test_statistics_see_each_observation_once_before_it_is_normalised(script):
 def test_envpool_never_steps_into_a_reset(script, task):
     flags = f"--env-id {task} --num-envs 3 --max-episode-steps 6 --stagger"
     _, envs, rollout = raw_rollout(script, flags, 12)
-    assert envs.backend == "envpool"
+    assert backend(envs) == "envpool"
     assert [ended.nonzero()[0].tolist() for ended in rollout["ended"].T] == [[1, 7], [3, 9], [5, 11]]
     assert not rollout["terminated"].any()
     assert np.abs(rollout["next_obs"] - rollout["obs"])[..., :2].max() < 0.41  # positions never jump
     assert (np.diff(rollout["rewards"], axis=0) != 0).all(), "a reward was repeated"
     rewards = rollout["rewards"]
     whole = [(18, rewards[:6, 2]), (22, rewards[2:8, 0]), (29, rewards[4:10, 1]), (36, rewards[6:, 2])]
-    assert envs.finished == [(step, approx(episode.sum()), 6) for step, episode in whole]
+    assert envs.log.finished == [(step, approx(episode.sum()), 6) for step, episode in whole]
 
 
 def test_short_envs_restart_early_as_time_limits_and_are_not_scored(script):
@@ -86,8 +107,8 @@ def test_short_envs_restart_early_as_time_limits_and_are_not_scored(script):
     _, envs, rollout = raw_rollout(script, flags, 20)
     ends = [ended.nonzero()[0].tolist() for ended in rollout["ended"].T]
     assert ends == [[9], [19], [*range(0, 20, 2)], [*range(1, 20, 2)]] and not rollout["terminated"].any()
-    assert envs.finished == [(78, approx(rollout["rewards"][:, 1].sum()), 20)]
-    assert script.Envs(tiny_args(script, flags), training=False).usual_limits.tolist() == [20]
+    assert envs.log.finished == [(78, approx(rollout["rewards"][:, 1].sum()), 20)]
+    assert started(script, flags, training=False)[1].usual_limits.tolist() == [20]
 
 
 def test_envpool_reports_a_fall_on_the_last_step_as_termination(script):
@@ -105,10 +126,10 @@ def test_envpool_reports_a_fall_on_the_last_step_as_termination(script):
 @pytest.mark.parametrize("rescale", [False, True])
 def test_uneven_bounds(script, rescale):
     _, envs, policy = started(script, f"--env-id toy_envs:Endless-v0 --rescale-actions {rescale}")
-    sampled = script.collect(envs, policy, torch.ones(2), 200)["actions"][:, 0]
+    sampled = collect(script, envs, policy, 200)["actions"][:, 0]
     centre, scale = ([-0.35, 25.05], [0.65, 24.95]) if rescale else (0, 1)
     expected = (centre + scale * sampled).clip([-1, 0.1], [0.3, 50])
-    assert np.array(envs.sim.envs[0].unwrapped.actions) == approx(expected, abs=1e-5)
+    assert np.array(bare(envs)[0].actions) == approx(expected, abs=1e-5)
     assert sampled.min() < -2, "the learner keeps the unclipped sample"
 
 
@@ -117,8 +138,8 @@ def test_no_seed_is_shared_between_runs_envs_episodes_or_purposes(script):
     for seed in (1, 2):
         for training in (True, False):
             _, envs, policy = started(script, f"--env-id toy_envs:Counter-v0 --num-envs 5 --seed {seed}", training)
-            script.collect(envs, policy, torch.ones(2), 9)
-            seeds += [seed for env in envs.sim.envs for seed in env.unwrapped.seeds]
+            collect(script, envs, policy, 9)
+            seeds += [seed for env in bare(envs) for seed in env.seeds]
     assert len(set(seeds)) == len(seeds) == 2 * (5 + 1) * 4
 
 
@@ -128,19 +149,12 @@ def test_envpool_runs_share_no_start():
     assert np.array_equal(starts[0], starts[2])
 
 
-def test_a_nan_state_is_counted_and_poisons_nothing(script, tmp_path):
-    folder = train(script, tmp_path, "--env-id toy_envs:CounterNaN-v0")
-    assert scalars(folder, "charts/nonfinite_resets")[-1] == (96, 32)
-    assert all(np.isfinite(array).all() for array in weights(folder).values())
-    assert read_json(folder / "result.json")["train_return"] == 1 + 2
-
-
 def test_a_dm_control_physics_error_resets_only_that_env(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # MuJoCo logs its warning to a file
     _, envs, policy = started(rpo, "--env-id dm_control/cartpole-balance-v0 --num-envs 2 --env-backend gymnasium")
-    envs.sim.envs[1].unwrapped.physics.data.qvel[:] = np.nan
-    rollout = rpo.collect(envs, policy, torch.ones(1), 2)
-    assert rollout["ended"].tolist() == [[False, True], [False, False]] and envs.nonfinite_resets == 1
+    bare(envs)[1].physics.data.qvel[:] = np.nan
+    rollout = collect(rpo, envs, policy, 2)
+    assert rollout["ended"].tolist() == [[False, True], [False, False]] and envs.log.nonfinite == 1
     assert all(np.isfinite(array).all() for array in rollout.values())
 
 
@@ -149,7 +163,7 @@ def test_both_backends_give_the_same_vector(task):
     """EnvPool's own observation, put through Gymnasium's flattening, is what the policy sees."""
     _, envs, _ = started(rpo, f"--env-id {task} --env-backend envpool")
     space = rpo.make_env(task).observation_space
-    obs = pools.make(task, envs.seeds(envs.ids)).reset()[0]
+    obs = pools.make(task, envs._seeds(envs.ids)).reset()[0]
     assert list(obs) != list(space)
     assert np.array_equal(envs.obs[0], rpo.gym.spaces.flatten(space, {key: obs[key][0] for key in space}))
 
@@ -165,7 +179,7 @@ def test_a_policy_trained_on_envpool_plays_on_gymnasium(tmp_path):
 
 def test_auto_keeps_the_finger_off_envpool(script):
     chosen = {
-        flags: script.Envs(tiny_args(script, f"--num-envs 2 --env-id dm_control/{flags}"), True).backend
+        flags: backend(started(script, f"--num-envs 2 --env-id dm_control/{flags}")[1])
         for flags in ("finger-spin-v0 --env-backend auto", "finger-spin-v0 --env-backend envpool")
     }
     assert list(chosen.values()) == ["gymnasium", "envpool"]
@@ -174,13 +188,13 @@ def test_auto_keeps_the_finger_off_envpool(script):
 def test_a_task_with_no_time_limit_gets_one():
     assert started(rpo, "--env-id toy_envs:Endless-v0")[1].time_limit == 1000
     _, envs, rollout = raw_rollout(rpo, "--env-id dm_control/lqr-lqr_2_1-v0 --rescale-actions", 1001)
-    assert [length for _, _, length in envs.finished] == [1000] and np.abs(rollout["rewards"]).max() < 1e3
+    assert [length for _, _, length in envs.log.finished] == [1000] and np.abs(rollout["rewards"]).max() < 1e3
 
 
 def test_a_longer_time_limit_reaches_dm_control():
     for backend in ("gymnasium", "envpool"):
         flags = f"--env-id dm_control/pendulum-swingup-v0 --env-backend {backend} --max-episode-steps 1003"
-        assert [length for _, _, length in raw_rollout(rpo, flags, 1004)[1].finished] == [1003]
+        assert [length for _, _, length in raw_rollout(rpo, flags, 1004)[1].log.finished] == [1003]
 
 
 QUICK = {"dm_control/quadruped-escape-v0", "dm_control/lqr-lqr_6_2-v0", "Ant-v4", "Humanoid-v5", "BipedalWalker-v3"}

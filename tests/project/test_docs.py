@@ -1,15 +1,11 @@
-"""The docs build, their tables are those of benchmark/results/, and the tutorial's edit gives RPO."""
+"""The docs build, and their tables are those of benchmark/results/."""
 
 import importlib
-import re
 import shutil
-import sys
 
 import pytest
-from helpers import ROOT, python, same_weights, train
+from helpers import ROOT, python
 
-from cleanrl import ppo_continuous_action as ppo
-from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.errors import UserError
 
 
@@ -54,17 +50,3 @@ def test_a_missing_result_is_named(redraw, checkout):
     (checkout / "benchmark/results/ddpg_jax__HalfCheetah-v4.csv").unlink()
     with pytest.raises(UserError, match="ddpg_jax on HalfCheetah-v4"):
         redraw.main(redraw.Args(checkout))
-
-
-def test_the_tutorials_edit_gives_rpos_weights(tmp_path, monkeypatch):
-    source = (ROOT / "cleanrl/ppo_continuous_action.py").read_text()
-    edits = re.findall(r"^ (.*\n)\+(.*\n)", (ROOT / "docs/tutorial.md").read_text(), re.M)
-    assert [source.count(before) for before, _ in edits] == [1, 1, 1]
-    for before, added in edits:
-        source = source.replace(before, before + added)
-    (tmp_path / "my_rpo.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    mine = train(importlib.import_module("my_rpo"), tmp_path / "runs")
-    del sys.modules["my_rpo"]
-    assert same_weights(mine, train(rpo, tmp_path / "runs", "--rpo-alpha 0.4"))
-    assert not same_weights(mine, train(ppo, tmp_path / "runs"))

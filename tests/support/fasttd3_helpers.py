@@ -1,8 +1,8 @@
 """Tiny FastTD3 runs. They share one task and env count, so that the simulator is compiled once."""
 
-import shlex
-
+import numpy as np
 import torch
+from helpers import Launcher, weights
 
 from cleanrl import fasttd3_playground as fasttd3
 
@@ -12,35 +12,29 @@ TINY = (
     "--total-timesteps 12 --learning-starts 2 --buffer-size 7 --batch-size 16 --num-steps 2 --num-atoms 11 "
     "--critic-hidden-dim 16 --actor-hidden-dim 16 --critic-learning-rate-end 1e-5 --reward-normalization"
 )
+PLAYGROUND = Launcher(fasttd3, TINY)
+argv, tiny_args, train = PLAYGROUND.argv, PLAYGROUND.args, PLAYGROUND.train
 
 
-def argv(runs, flags=""):
-    return [*TINY.split(), "--runs-dir", str(runs), *shlex.split(flags)]
+def explorer(flags="", device=CPU):
+    """The script's own, ready to step."""
+    args = tiny_args(flags)
+    fasttd3.torch_setup.set_up(args)
+    envs = fasttd3.playground_vector.training_envs(fasttd3.make_env, args, fasttd3.Restarts(args.short_envs), device)
+    sizes = fasttd3.Sizes.of(envs)
+    made = fasttd3.Explorer(
+        envs, fasttd3.Agent(*sizes, args).to(device), fasttd3.ReplayBuffer(sizes, device, args), args
+    )
+    made.start()
+    return made
 
 
-def tiny_args(flags=""):
-    return fasttd3.parse_args(argv("unused", flags))
-
-
-def train(runs, flags=""):
-    return fasttd3.train(fasttd3.parse_args(argv(runs, flags)))
-
-
-def started(flags="", device=CPU):
-    """A learner whose envs are ready to step."""
-    learner = fasttd3.Learner(tiny_args(flags), device)
-    learner.envs.start()
-    return learner
-
-
-def check_compiled_matches_eager(flags, device, tolerance):
-    states = []
-    for mode in ("--no-compile", "--compile"):
-        learner = started(f"{flags} {mode}", device)
-        first = torch.cat([x.detach().flatten() for x in learner.agent.parameters()])
-        for _ in range(13):
-            learner.iterate()
-        assert learner.updates == 20 and learner.compiled == (mode == "--compile")
-        states.append(learner.agent.state_dict())
-    assert (torch.cat([x.detach().flatten() for x in learner.agent.parameters()]) - first).abs().max() > 10 * tolerance
-    torch.testing.assert_close(*states, atol=tolerance, rtol=tolerance)
+def check_compiled_matches_eager(runs, flags, tolerance):
+    """Over 20 updates, which move the weights far more than the two differ."""
+    modes = ("--total-timesteps 1", "--total-timesteps 13", "--total-timesteps 13 --compile")
+    first, eager, compiled = (weights(train(runs, f"--eval-episodes 0 {flags} {mode}")) for mode in modes)
+    names = [name for name in eager if name.startswith("agent.")]
+    assert max(np.abs(eager[name] - first[name]).max() for name in names if "weight" in name) > 10 * tolerance
+    for name in names:
+        np.testing.assert_allclose(compiled[name], eager[name], atol=tolerance, rtol=tolerance, err_msg=name)
+    assert compiled["critic.steps"] == 20

@@ -1,14 +1,20 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from cleanrl_utils import storage
+from cleanrl_utils import _episode_log, storage
+from cleanrl_utils.envs import last_observations
+from cleanrl_utils.training import Run
 
 ROOT = Path(__file__).parents[2]
 TINY = (
@@ -17,19 +23,83 @@ TINY = (
 )
 
 
+class Launcher:
+    """Tiny runs of one script, in this process. The `flags` of each call replace the tiny ones."""
+
+    def __init__(self, script, flags):
+        self.script, self.flags = script, flags
+
+    def argv(self, runs, flags=""):
+        return [*self.flags.split(), "--no-cuda", "--runs-dir", str(runs), *shlex.split(flags)]
+
+    def args(self, flags=""):
+        args = self.script.parse_args(self.argv("unused", flags))
+        args.check()
+        return args
+
+    def train(self, runs, flags=""):
+        """The run's folder, or a list of them for several seeds."""
+        folders = self.script.train(self.script.parse_args(self.argv(runs, flags)))
+        return folders[0] if isinstance(folders, list) and len(folders) == 1 else folders
+
+    def stopped(self, runs, flags="", iteration=2):
+        with stopping(iteration):
+            self.train(runs, flags)
+        return only_run(runs)
+
+
+@contextmanager
+def stopping(iteration):
+    """A run in here gets SIGTERM during this iteration, and must exit as it then should."""
+    end_iteration = Run._end_iteration
+
+    def signalled(run, *inputs, **keywords):
+        if run.step == iteration * (run.step - run._began):
+            signal.raise_signal(signal.SIGTERM)
+        end_iteration(run, *inputs, **keywords)
+
+    with mock.patch.object(Run, "_end_iteration", signalled), pytest.raises(SystemExit, match="143"):
+        yield
+
+
+class Recorder:
+    """In place of a run, for a rollout. `finished` has each episode's (transition, score, length)."""
+
+    def __init__(self, envs):
+        self.width, self.step, self.finished, self.nonfinite = envs.num_envs, 0, [], 0
+
+    def record(self, info):
+        self.finished += [(self.step + x.place + 1, x.score, x.length) for x in _episode_log.episodes(info)]
+        self.nonfinite += _episode_log.as_numpy(info.get("nonfinite", 0)).sum()
+        self.step += self.width
+
+
+def transitions(envs, steps, action=0.0, seed=1):
+    """Steps of a vector env of tensors, as columns [step, env, ...]. `returns` and `lengths` are 0 unless scored."""
+    import torch
+
+    obs, rows = envs.reset(seed=seed)[0], []
+    for _ in range(steps):
+        row = {"obs": obs, "returns": torch.zeros(len(obs)), "lengths": torch.zeros(len(obs))}
+        actions = torch.full((len(obs), *envs.single_action_space.shape), action)
+        obs, row["rewards"], row["terminated"], truncated, info = envs.step(actions)
+        for episode in _episode_log.episodes(info):
+            row["returns"][episode.place], row["lengths"][episode.place] = episode.score, episode.length
+        rows.append(row | {"next_obs": last_observations(obs, info), "ended": row["terminated"] | truncated})
+    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+
 def argv(runs, flags=""):
-    """A command line for a tiny run. `flags` replace the tiny defaults."""
-    return [*TINY.split(), "--runs-dir", str(runs), *shlex.split(flags)]
+    """A command line for a tiny run of PPO or RPO, as are the next two."""
+    return Launcher(None, TINY).argv(runs, flags)
 
 
 def tiny_args(script, flags=""):
-    args = script.parse_args(argv("unused", flags))
-    args.check()
-    return args
+    return Launcher(script, TINY).args(flags)
 
 
 def train(script, runs, flags=""):
-    return script.train(script.parse_args(argv(runs, flags)))
+    return Launcher(script, TINY).train(runs, flags)
 
 
 def resume(script, folder, flags=""):

@@ -40,6 +40,10 @@ def load(name):
     return importlib.import_module(f"cleanrl.{name}")
 
 
+def launcher(name, copy=None):
+    return helpers.Launcher(copy or load(name), TINY[name])
+
+
 def argv(name, flags=""):
     return f"{TINY[name]} --no-cuda {flags}".split()
 

@@ -12,21 +12,21 @@ from helpers import only_run, resume
 
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl_utils import distributed
+from cleanrl_utils.training import Run
 
-root, iterate, stop_at = Path(sys.argv[1]), fasttd3.Learner.iterate, None
+root, end_iteration, stop_at = Path(sys.argv[1]), Run._end_iteration, None
 
 
-def checked(learner):
-    step = iterate(learner)
-    ranks = distributed.gather(learner.modules.state_dict())
+def checked(run, interval):
+    ranks = distributed.gather(run.state["modules"].state_dict())
     if ranks:
         torch.testing.assert_close(*ranks, atol=0, rtol=0)
-    if learner.iteration == stop_at:
+    if run.iteration == stop_at:
         os.kill(os.getpid(), signal.SIGTERM)
-    return step
+    end_iteration(run, interval)
 
 
-fasttd3.Learner.iterate = checked
+Run._end_iteration = checked
 with distributed.joined(CPU):
     distributed.joined = lambda device: nullcontext()  # the three runs share one group
     train(root / "whole", "--eval-interval 3 --save-interval 4")

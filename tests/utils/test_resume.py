@@ -1,12 +1,24 @@
 """Stopping, saving and going on."""
 
 import shutil
-import signal
 
 import filelock
 import numpy as np
 import pytest
-from helpers import argv, evaluate, only_run, python, read_json, resume, same_weights, scalars, train, weights
+from helpers import (
+    TINY,
+    Launcher,
+    argv,
+    evaluate,
+    only_run,
+    python,
+    read_json,
+    resume,
+    same_weights,
+    scalars,
+    train,
+    weights,
+)
 
 from cleanrl import ppo_continuous_action as ppo
 from cleanrl import rpo_continuous_action as rpo
@@ -16,20 +28,8 @@ from cleanrl_utils.errors import UserError
 TAGS = ("charts/episodic_return", "charts/learning_rate", "losses/value_loss", "eval/episodic_return")
 
 
-def stopped(script, runs, flags, monkeypatch):
-    """A run that got SIGTERM during its second update."""
-    update, calls = script.update, []
-
-    def interrupted(*args):
-        calls.append(args)
-        if len(calls) == 2:
-            signal.raise_signal(signal.SIGTERM)
-        return update(*args)
-
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(script, "update", interrupted)
-        train(script, runs, flags)
-    return only_run(runs)
+def stopped(script, runs, flags):
+    return Launcher(script, TINY).stopped(runs, flags)
 
 
 def assert_same_run(first, second):
@@ -40,11 +40,11 @@ def assert_same_run(first, second):
 
 
 @pytest.mark.parametrize("task", ["dm_control/walker-run-v0", "dm_control/lqr-lqr_2_1-v0", "Hopper-v5", "Pendulum-v1"])
-def test_resuming_is_exact_in_the_middle_of_episodes(script, tmp_path, monkeypatch, task):
+def test_resuming_is_exact_in_the_middle_of_episodes(script, tmp_path, task):
     flags = (
         f"--env-id {task} --env-backend gymnasium --num-envs 3 --max-episode-steps 25 --stagger --total-timesteps 240"
     )
-    folder = stopped(script, tmp_path / "cut", flags, monkeypatch)
+    folder = stopped(script, tmp_path / "cut", flags)
     assert not (folder / "result.json").exists()
     assert_same_run(resume(script, folder), train(script, tmp_path, flags))
 
@@ -58,8 +58,8 @@ def test_a_signalled_process_resumes_with_no_step_logged_twice(tmp_path, name, s
 
 
 @pytest.mark.parametrize("task", ["Pendulum-v1 --env-backend envpool", "toy_envs:Unseedable-v0"])
-def test_a_simulator_that_cannot_be_restored_starts_new_episodes(tmp_path, monkeypatch, capsys, task):
-    folder = stopped(rpo, tmp_path, f"--env-id {task} --max-episode-steps 20", monkeypatch)
+def test_a_simulator_that_cannot_be_restored_starts_new_episodes(tmp_path, capsys, task):
+    folder = stopped(rpo, tmp_path, f"--env-id {task} --max-episode-steps 20")
     resume(rpo, folder)
     assert "new episodes" in capsys.readouterr().out
     assert [step for step, _ in scalars(folder, "charts/episodic_return")] == [20, 52, 72, 92]
@@ -80,7 +80,7 @@ def test_a_larger_total_extends_a_finished_run_on_a_new_schedule(script, tmp_pat
 def test_a_run_key_resumes_its_run_and_then_exits_at_once(tmp_path, monkeypatch):
     whole = train(rpo, tmp_path / "whole")
     monkeypatch.setenv("CLEANRL_RUN_KEY", "one")
-    folder = stopped(rpo, tmp_path / "runs", "", monkeypatch)
+    folder = stopped(rpo, tmp_path / "runs", "")
     assert train(rpo, tmp_path / "runs") == folder and same_weights(folder, whole)
     with pytest.raises(SystemExit, match="0"):
         train(rpo, tmp_path / "runs")
@@ -132,11 +132,11 @@ def flip_a_bit(path):
         (lambda path: shutil.copy(train(rpo, path.parent.parent) / path.name, path), "another run"),
         (lambda path: storage.save_tree(path, {**storage.load_tree(path), "state": {}}), "does not fit"),
         (lambda path: (path.parent / "config.json").write_text("{"), "config.json"),
-        (lambda path: (path.parent / "config.json").write_text('{"format_version": 2}'), "upgrade"),
+        (lambda path: (path.parent / "config.json").write_text('{"format_version": 3}'), "upgrade"),
     ],
 )
-def test_a_damaged_run_is_refused_and_left_alone(tmp_path, monkeypatch, name, reopen, harm, message):
-    folder = stopped(rpo, tmp_path, "", monkeypatch)
+def test_a_damaged_run_is_refused_and_left_alone(tmp_path, name, reopen, harm, message):
+    folder = stopped(rpo, tmp_path, "")
     harm(folder / name)
     before = {path: path.read_bytes() for path in folder.glob("[!.]*")}
     with pytest.raises(UserError, match=message):
@@ -144,13 +144,13 @@ def test_a_damaged_run_is_refused_and_left_alone(tmp_path, monkeypatch, name, re
     assert before == {path: path.read_bytes() for path in folder.glob("[!.]*")}
 
 
-def test_what_resume_refuses(tmp_path, monkeypatch):
-    folder = stopped(ppo, tmp_path, "", monkeypatch)
+def test_what_resume_refuses(tmp_path):
+    folder = stopped(ppo, tmp_path, "")
     with pytest.raises(UserError, match=r"another script \(ppo_continuous_action.py\)"):
         resume(rpo, folder)
     with pytest.raises(UserError, match=r"own --gamma \(0.99\)"):
         resume(ppo, folder, "--gamma 0.9")
-    with pytest.raises(UserError, match="at least 96"):
-        resume(ppo, folder, "--total-timesteps 64")
+    with pytest.raises(UserError, match="cover the 32 transitions"):
+        resume(ppo, folder, "--total-timesteps 31")
     with filelock.FileLock(folder / ".lock"), pytest.raises(UserError, match="still running"):
         resume(ppo, folder)

@@ -1,0 +1,60 @@
+"""A user's edited copies of the scripts."""
+
+import importlib
+import itertools
+import sys
+
+import pytest
+from helpers import ROOT
+from scripts import TINY
+
+GYMNASIUM = [name for name in TINY if "continuous_action" in name or name == "ddpg_jax"]
+PLAYGROUND = [name for name in TINY if "playground" in name]
+TORCH = [name for name in TINY if not name.endswith("_jax")]
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def copy_of(tmp_path, monkeypatch):
+    """Imports a copy of a script, with each edit (text, its replacement) made, and with `before` above its flags."""
+    (place := tmp_path / "copies").mkdir()
+    monkeypatch.syspath_prepend(place)
+    names = []
+
+    def copy_of(name, *edits, before=""):
+        source = (ROOT / "cleanrl" / f"{name}.py").read_text()
+        for old, new in edits:
+            assert old in source, old
+            source = source.replace(old, new)
+        names.append(f"my_idea_{next(_numbers)}")
+        (place / f"{names[-1]}.py").write_text(source.replace("@dataclass\n", f"{before}\n\n@dataclass\n", 1))
+        importlib.invalidate_caches()
+        return importlib.import_module(names[-1])
+
+    yield copy_of
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def wrapping(*lines):
+    """The edit that adds these lines to the end of make_env."""
+    return "    return env\n", "".join(f"    {line}\n" for line in (*lines, "return env"))
+
+
+def new_flag(declaration):
+    return "    runs_dir: str", f"    {declaration}\n    runs_dir: str"
+
+
+@pytest.fixture
+def no_physics(monkeypatch):
+    """A DOUBLE for MJX's physics, which leaves the state as it is. Compiling the real one takes up to a minute."""
+    from cleanrl_utils import playground
+    from cleanrl_utils.envs import playground_vector
+
+    playground.jax_device(None)
+    playground.registry_for("CheetahRun")
+    from mujoco import mjx
+
+    for name in ("step", "forward"):
+        monkeypatch.setattr(mjx, name, lambda _, data: data)
+    monkeypatch.setattr(playground_vector, "_programs", {})
