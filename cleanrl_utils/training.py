@@ -121,10 +121,10 @@ class Run:
             self._counting = True
 
     def save(self) -> None:
+        if self._open:
+            self._open._saving = self.args.save_model  # if this fails after a signal, the run must not look saved
         self._flush()
         if self.args.save_model:
-            if self._open:
-                self._open._saving = True  # if this fails after a signal, the run must not look as if it was saved
             flags = {name: x for name, x in vars(self.args).items() if x != self._first_flags.get(name)}
             checkpoint = {name: self._capture(value) for name, value in self.state.items()}
             checkpoint["run"] = _state.capture(self._own) | {"flags": flags}

@@ -13,7 +13,7 @@ _PLAYGROUND = re.compile(
 
 def _is_atari(env_id: str) -> bool:
     game = re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d$", "", env_id)
-    return f"\n{game}," in (Path(__file__).parents[1] / "atari_human_random.csv").read_text()
+    return f"\n{game}-v5," in (Path(__file__).parents[1] / "atari_human_random.csv").read_text()
 
 
 def whose(env_id: str, but: str = "") -> str:

@@ -118,9 +118,9 @@ def _spread(make: Make, count: int, workers: int | None, always: bool) -> Spread
                 Spread(make, [0, 1]).close()
             return Spread(make, counts)
         except Exception as error:
+            if isinstance(error, UserError) and len(counts) == 1:
+                raise
             errors.append(error)
-            if isinstance(error, UserError) and "worker died" not in str(error):
-                break
     raise errors[0]
 
 

@@ -9,7 +9,7 @@ import pytest
 from helpers import ROOT
 from scripts import TINY
 
-RECIPE = "make_env TASKS FAST FAST_DM_CONTROL sizes networks budget"
+RECIPE = "TASKS FAST FAST_DM_CONTROL sizes networks budget"
 FASTTD3 = """
     Batch critic_loss actor_loss project_distribution cosine NETWORK_FLAGS Normaliser plain_network unit_length
     orthogonal Scaler SimbaBlock SimbaNetwork ReplayBuffer sample_windows sample precision act

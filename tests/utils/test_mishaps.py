@@ -21,7 +21,7 @@ RPO = Launcher(rpo, TINY)
 
 @pytest.mark.parametrize("error", [OSError(28, "No space left on device"), TypeError("a fault in state_dict")])
 def test_a_save_that_fails_after_sigterm_does_not_promise_a_resume(error, tmp_path, monkeypatch, capsys):
-    def fail(*_):
+    def fail(*_, **keywords):
         raise error
 
     def signalled(run, interval):
