@@ -9,6 +9,8 @@ markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
 nav:
   - Install: index.md
   - Copy and modify: tutorial.md
+  - Inside a script: scripts.md
+  - Your own env: own_env.md
   - Algorithms:
       - PPO: ppo.md
       - RPO: rpo.md

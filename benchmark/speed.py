@@ -6,6 +6,7 @@ python benchmark/speed.py --algorithm atari             # PPO on Atari beside St
 python benchmark/speed.py --algorithm ppo_playground    # both PPO scripts for Playground beside Brax
 python benchmark/speed.py --algorithm fasttd3           # FastTD3 compiled and eager, on a GPU if there is one
 python benchmark/speed.py --algorithm playground --env-id Go1JoystickFlatTerrain    # the cost of fresh starts
+python benchmark/speed.py --algorithm workers           # a slow env with and without worker processes
 python benchmark/speed.py --algorithm release           # every script beside the release
 """
 
@@ -25,13 +26,14 @@ BENCHMARKS = {  # module, function, default task
     "ppo_playground": ("timing.playground", "main", "CartpoleBalance"),
     "fasttd3": ("timing.fasttd3", "learner_speed", "CheetahRun"),
     "playground": ("timing.fasttd3", "wrapper_speed", "CheetahRun"),
+    "workers": ("timing.workers", "main", "small_tasks:ShortEpisodes-v0"),
     "release": ("timing.release", "main", ""),
 }
 
 
 @dataclass
 class Args:
-    algorithm: Literal["rpo", "ddpg", "atari", "ppo_playground", "fasttd3", "playground", "release"] = "rpo"
+    algorithm: Literal["rpo", "ddpg", "atari", "ppo_playground", "fasttd3", "playground", "workers", "release"] = "rpo"
     env_id: str | None = None  # the task; by default the one in docs/speed.md. For `release`, part of a script's name
     rounds: int = 3  # timed rounds, of which the median is reported
     output: Path = Path("benchmark/results")  # the folder for the tables

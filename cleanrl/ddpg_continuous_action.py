@@ -294,9 +294,8 @@ def export_onnx(actor: Actor, folder: Path) -> None:
 
 
 def load_policy(folder: str, args: Args) -> Actor:
-    with closing(make_env(args.env_id, None, args)) as env:
-        low, high = finite_bounds(env.action_space, args.unbounded_scale)
-        actor = Actor(gym.spaces.flatdim(env.observation_space), low, high, args)
+    obs_size, space = gym_vector.spaces(make_env, args)
+    actor = Actor(obs_size, *finite_bounds(space, args.unbounded_scale), args)
     evaluation.load(actor, folder, __file__)
     return actor
 

@@ -319,9 +319,8 @@ def score(act: Act, args: Args, videos: list[Path]) -> evaluation.Scores:
 
 
 def load_policy(folder: str, args: Args) -> Act:
-    with closing(make_env(args.env_id, None, args)) as env:
-        low, high = finite_bounds(env.action_space, args.unbounded_scale)
-        state = initial_state(gym.spaces.flatdim(env.observation_space), low, high, args)
+    obs_size, space = gym_vector.spaces(make_env, args)
+    state = initial_state(obs_size, *finite_bounds(space, args.unbounded_scale), args)
     policy = Policy(jax_setup.Held(state), args)
     evaluation.load(policy, folder, __file__)
     return policy.act

@@ -673,12 +673,12 @@ FAST = {
     "actor_learning_rate_end": 1e-4,
 }
 FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64}  # its blocks are 4 times as wide
-FAST_DM_CONTROL = {"short_envs": 0.5, "v_min": 0.0, "v_max": 50.0, "num_atoms": 51, "reward_normalization": False}
+FAST_DM_CONTROL = {"v_min": 0.0, "v_max": 50.0, "num_atoms": 51, "reward_normalization": False}
 UNIT_REWARDS = re.compile(r"dm_control/|h1(hand)?-(stand|walk|run)-")  # from 0 to 1, which that support fits
+FAST_WALKER = {"short_envs": 0.5}  # they practise starts, and would ruin a task that pays late
 FAST_HUMANOID = {
     "total_timesteps": 24_000,
     "num_envs": 8,  # a step takes 3 ms
-    "short_envs": 0.0,
     "num_updates": 1,
     "gamma": 0.97,
     "num_steps": 5,
@@ -699,6 +699,7 @@ def presets(args: Args) -> cli.Presets:
         own_support = any("v_max" in values for values in chosen.values())  # if not, rewards are scaled to fit
         chosen["preset fast"] = FAST | ({} if own_support else support(10) | {"reward_normalization": True})
         chosen["preset fast"] |= FAST_DM_CONTROL if UNIT_REWARDS.match(args.env_id) else {}
+        chosen["preset fast"] |= FAST_WALKER if args.env_id == "dm_control/walker-run-v0" else {}
         chosen["preset fast"] |= FAST_HUMANOID if suite == "HumanoidBench" else {}
         chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
     return chosen

@@ -226,7 +226,7 @@ def compute_targets(
 
 
 def compute_losses(
-    agent: Any, batch: Batch, values: Tensor, noise: Tensor, value_weight: float, args: Args
+    agent: BraxAgent, batch: Batch, values: Tensor, noise: Tensor, value_weight: float, args: Args
 ) -> dict[str, Tensor]:
     """The terms of the loss on a minibatch. Each is logged as training/<name>."""
     advantages = batch["advantages"]
@@ -292,7 +292,7 @@ def roll_out(envs: VectorEnv, obs: Any, policy: TanhPolicy, run: Run, args: Args
 
 
 @torch.no_grad()
-def cut_into_sequences(agent: Any, rollout: Rollout, obs: Tensor, args: Args) -> Batch:
+def cut_into_sequences(agent: BraxAgent, rollout: Rollout, obs: Tensor, args: Args) -> Batch:
     """Also adds the bootstrap of each time limit to its reward. `obs` is the rollout's, normalised."""
     next_obs = agent.policy.normaliser(rollout["next_obs"])
     rewards = args.reward_scaling * rollout["rewards"]
@@ -305,7 +305,7 @@ def cut_into_sequences(agent: Any, rollout: Rollout, obs: Tensor, args: Args) ->
     return batch
 
 
-def brax_batch(agent: Any, rollout: Rollout, args: Args) -> Batch:
+def brax_batch(agent: BraxAgent, rollout: Rollout, args: Args) -> Batch:
     """The statistics take in the whole rollout before the updates."""
     if args.normalize_observations:
         agent.policy.normaliser.update(rollout["obs"].flatten(0, 1))
@@ -313,7 +313,7 @@ def brax_batch(agent: Any, rollout: Rollout, args: Args) -> Batch:
 
 
 @compiled()
-def brax_step(agent: Any, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+def brax_step(agent: BraxAgent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     """A gradient step, with targets from the current critic."""
     values = agent.critic(batch["obs"]).squeeze(-1)
     targets, advantages = compute_targets(
@@ -325,7 +325,7 @@ def brax_step(agent: Any, batch: Batch, noise: Tensor, args: Args) -> dict[str, 
     return {name: loss.detach() for name, loss in losses.items()}
 
 
-def learn(agent: Any, batch: Any, args: Args) -> dict[str, Tensor]:
+def learn(agent: BraxAgent, batch: Any, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the mean of each loss."""
     history = []
     for _ in range(args.num_updates_per_batch):
@@ -392,9 +392,9 @@ def orthogonal(weight: Tensor) -> Tensor:
     return nn.init.orthogonal_(weight, math.sqrt(2))
 
 
-class SlmLabAgent(nn.Module):
+class SlmLabAgent(BraxAgent):
     def __init__(self, sizes: Sizes, args: Args) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # it has the same parts, each built in its own way
         self.policy = ClippedPolicy(sizes, args, orthogonal)
         self.critic = swish_network([sizes.critic_obs_size, *args.value_hidden_layer_sizes, 1], orthogonal)
         self.target_moments = Normaliser(1)
@@ -413,7 +413,7 @@ def slm_lab_act(policy: TanhPolicy, raw_obs: Tensor, noise: Tensor, args: Args) 
 
 
 @torch.no_grad()
-def slm_lab_batch(agent: Any, rollout: Rollout, args: Args) -> Any:
+def slm_lab_batch(agent: SlmLabAgent, rollout: Rollout, args: Args) -> Any:
     """GAE once per rollout. Each transition is then a sequence of its own."""
     batch = cut_into_sequences(agent, rollout, rollout["seen"], args)
     values = agent.critic(batch["obs"]).squeeze(-1)
@@ -423,7 +423,7 @@ def slm_lab_batch(agent: Any, rollout: Rollout, args: Args) -> Any:
 
 
 @compiled()
-def slm_lab_step(agent: Any, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+def slm_lab_step(agent: SlmLabAgent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     """The actor's gradient and the critic's are clipped apart."""
     losses = compute_losses(agent, batch, agent.critic(batch["obs"]).squeeze(-1), noise, 0.5, args)
     agent.adams[0].descend(sum(loss for name, loss in losses.items() if name != "v_loss"), args.max_grad_norm)
@@ -432,7 +432,7 @@ def slm_lab_step(agent: Any, batch: Batch, noise: Tensor, args: Args) -> dict[st
 
 
 class Recipe(NamedTuple):
-    agent: Callable[..., Any]
+    agent: type[BraxAgent]
     act: Callable[..., Any]
     make_batch: Callable[..., Batch]
     step: Callable[..., dict[str, Tensor]]

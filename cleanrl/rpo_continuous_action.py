@@ -273,17 +273,21 @@ def roll_out(
     envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, run: Run, args: Args
 ) -> tuple[Rollout, np.ndarray]:
     """An iteration's steps, and the raw observation that the next one starts from."""
-    rows = []
+    choices = []
+    outcomes = []
     last_obs = []
     for noise in torch.randn(args.num_steps, envs.num_envs, len(std)) * std:
         obs, actions, bounded_actions = act(policy, torch.from_numpy(raw_obs), noise)
         raw_obs, rewards, terminated, truncated, info = envs.step(bounded_actions.numpy())
         run.record(info)
-        ended = terminated | truncated
-        rows.append((obs.numpy(), actions.numpy(), rewards, terminated, ended))
+        choices.append((obs, actions))
+        outcomes.append((rewards, terminated, truncated))
         if "final_obs" in info:
-            last_obs.append(policy.observe(torch.from_numpy(last_observations(raw_obs, info)[ended])))
-    all_obs, all_actions, rewards, terminated, ended = map(np.array, zip(*rows, strict=True))
+            final = last_observations(raw_obs, info)[terminated | truncated]
+            last_obs.append(policy.observe(torch.from_numpy(final)))
+    all_obs, all_actions = (torch.stack(column).numpy() for column in zip(*choices, strict=True))
+    rewards, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
+    ended = terminated | truncated
     next_obs = np.concatenate([all_obs[1:], policy.normalise(torch.from_numpy(raw_obs))[None].numpy()])
     if last_obs:
         next_obs[ended] = torch.cat(last_obs).numpy()
@@ -393,8 +397,7 @@ def export_onnx(policy: Policy, folder: Path) -> None:
 
 
 def load_policy(folder: str, args: Args) -> Policy:
-    with closing(make_env(args.env_id, None, args)) as env:
-        policy = Policy(gym.spaces.flatdim(env.observation_space), env.action_space, args)
+    policy = Policy(*gym_vector.spaces(make_env, args), args)
     evaluation.load(policy, folder, __file__)
     return policy
 
@@ -425,9 +428,9 @@ FAST = {
     "clip_vloss": False,
     "rpo_alpha": 0.4,
 }
-FAST_DM_CONTROL = {"short_envs": 0.75}
-# On cartpole a tenth of the time limit is one second, too short to swing up and then balance.
-FAST_SWINGUP = {"short_envs": 0.0, "learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01}
+# Short envs practise starts, and ruin a task that pays late. They are for the dm_control tasks that they were tried on.
+SHORT_ENV_TASKS = ("walker-run", "walker-walk", "cheetah-run", "finger-spin", "hopper-stand", "pendulum-swingup")
+FAST_SWINGUP = {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01}
 # The published runs of these Gymnasium tasks use an alpha of 0.01. With 0.5 the first four do not learn at all.
 SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "HalfCheetah", "Hopper", "Swimmer")
 
@@ -435,11 +438,11 @@ SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "Half
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     chosen: dict[str, dict[str, Any]] = {}
+    task = args.env_id.removeprefix("dm_control/").split("-v")[0]
     if args.preset == "fast":
-        chosen["preset fast"] = FAST | (FAST_DM_CONTROL if args.env_id.startswith("dm_control/") else {})
-        if args.env_id == "dm_control/cartpole-swingup-v0":
-            chosen["preset fast"] |= FAST_SWINGUP
-    if (task := args.env_id.split("-v")[0]) in SMALL_ALPHA_TASKS:
+        chosen["preset fast"] = FAST | ({"short_envs": 0.75} if task in SHORT_ENV_TASKS else {})
+        chosen["preset fast"] |= FAST_SWINGUP if task == "cartpole-swingup" else {}
+    if task in SMALL_ALPHA_TASKS:
         chosen[f"task {task}"] = {"rpo_alpha": 0.01}
     return chosen
 

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cleanrl_utils.errors import require
+
 NONFINITE_REMEDY = "mend the env, or clip those values with a wrapper in make_env"
-_KEYS = ("episode", "_episode", "final_info", "nonfinite", "overflows")
+_KEYS = ("episode", "_episode", "final_info", "_final_obs", "nonfinite", "overflows")
 
 
 class Episode(NamedTuple):
@@ -17,6 +19,14 @@ class Episode(NamedTuple):
     score: float
     length: int
     numbers: dict[str, float]  # from its last `info`
+
+
+class Taken(NamedTuple):
+    """What one process's steps brought."""
+
+    scored: list[tuple[int, Episode]]  # each with its last transition's number
+    ended: int  # these and the rest
+    cut: int  # for a NaN or infinite value
 
 
 def as_numpy(array: Any) -> np.ndarray:
@@ -43,7 +53,7 @@ class EpisodeLog:
 
     def __init__(self) -> None:
         self.waiting: list[tuple[int, dict[str, Any]]] = []  # (transitions before the step, its info)
-        self.scored = 0
+        self.ended = 0
         self.nonfinite = 0
         self.overflows: int | None = None
         self.successes: deque[float] = deque(maxlen=100)
@@ -52,39 +62,45 @@ class EpisodeLog:
         if kept := {key: info[key] for key in _KEYS if key in info}:
             self.waiting.append((before, kept))
 
-    def take(self) -> tuple[list[tuple[int, Episode]], int]:
-        """The waiting episodes with their steps, and how many others were cut for a non-finite value."""
-        found = [(before + x.place + 1, x) for before, info in self.waiting for x in episodes(info)]
-        cut = sum(int(as_numpy(info.get("nonfinite", 0)).sum()) for _, info in self.waiting)
+    def total(self, mask: str) -> int:
+        return sum(int(as_numpy(info[mask]).sum()) for _, info in self.waiting if mask in info)
+
+    def take(self) -> Taken:
+        scored = [(before + x.place + 1, x) for before, info in self.waiting for x in episodes(info)]
+        taken = Taken(scored, self.total("_final_obs"), self.total("nonfinite"))
         if self.waiting and "overflows" in self.waiting[-1][1]:
             overflows = int(as_numpy(self.waiting[-1][1]["overflows"]).sum())
             if overflows and not self.overflows:
                 print("warning: Warp ran out of room for contacts; see charts/overflows.", file=sys.stderr)
             self.overflows = overflows
         self.waiting.clear()
-        return found, cut
+        return taken
 
-    def write(self, found: list[tuple[int, Episode]], cut: int, logger: Any) -> None:
+    def write(self, parts: list[Taken], logger: Any) -> None:
+        cut = sum(part.cut for part in parts)
         if cut and not self.nonfinite:
             what = "an env gave a NaN or infinite value. Such episodes are cut, counted, and not scored"
             print(f"warning: {what}; {NONFINITE_REMEDY}.", file=sys.stderr)
         self.nonfinite += cut
-        self.scored += len(found)
-        for step, episode in sorted(found, key=lambda pair: pair[0]):
+        self.ended += sum(part.ended for part in parts)
+        for step, episode in sorted((x for part in parts for x in part.scored), key=lambda pair: pair[0]):
             more = {f"info/{name}": number for name, number in episode.numbers.items()}
             if "is_success" in episode.numbers:
                 self.successes.append(episode.numbers["is_success"])
                 more["charts/success_rate"] = statistics.fmean(self.successes)
             logger.episode(step, episode.score, episode.length, more)
 
-    def too_many_cuts(self, playing: int) -> bool:
-        """Five or more, which are over one in twenty of the episodes that have begun."""
-        return self.nonfinite >= 5 and 20 * self.nonfinite > self.scored + self.nonfinite + playing
+    def require_few_cuts(self, playing: int, last: bool) -> None:
+        """Too many is over one in twenty of the episodes begun, once there are five, or if the run had no others."""
+        enough = self.nonfinite >= 5 or (last and self.nonfinite == self.ended)
+        others = self.ended - self.nonfinite
+        what = f"{self.nonfinite} episodes were cut for a NaN or infinite value, and {others} were not"
+        require(not enough or 20 * self.nonfinite <= self.ended + playing, f"{what}; {NONFINITE_REMEDY}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scored": self.scored, "nonfinite": self.nonfinite, "successes": list(self.successes)}
+        return {"ended": self.ended, "nonfinite": self.nonfinite, "successes": list(self.successes)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scored = state["scored"]
+        self.ended = state["ended"]
         self.nonfinite = state["nonfinite"]
         self.successes.extend(state["successes"])

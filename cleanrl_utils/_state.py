@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,7 +41,7 @@ def _kind(layer: Any) -> str:
 
 def check(state: dict[str, Any]) -> None:
     for name, value in state.items():
-        in_place = isinstance(value, dict | list | set | np.ndarray | np.random.Generator | VectorEnv)
+        in_place = isinstance(value, dict | list | deque | set | np.ndarray | np.random.Generator | VectorEnv)
         require(
             in_place or hasattr(value, "load_state_dict") or hasattr(value, "copy_"),
             f"the state's {name!r} cannot be restored in place: keep it in a dict, or give its class "
@@ -57,7 +58,7 @@ def capture(value: Any) -> Any:
         return value.bit_generator.state
     if isinstance(value, dict):
         return {key: capture(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | deque):
         return [capture(item) for item in value]
     return value
 
@@ -75,6 +76,9 @@ def restore(value: Any, saved: Any) -> Any:
             value[key] = restore(value.get(key), item)
     elif isinstance(value, list):
         value[:] = [restore(value[i] if i < len(value) else None, item) for i, item in enumerate(saved)]
+    elif isinstance(value, deque):
+        value.clear()
+        value.extend(saved)
     elif isinstance(value, set):
         value.clear()
         value.update(saved)

@@ -18,20 +18,26 @@ def is_plain(value: Any) -> bool:
 class Watch:
     """The plain values that `function` can reach: in `inputs`, in its script's globals, and in whatever those hold.
 
-    With `named`, only those whose names occur in the script's code along the way.
+    With `named`, only those whose names occur in the script's code along the way. With `arrays`, it also notices an
+    array that is replaced by another.
     """
 
-    def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], named: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], inputs: tuple[Any, ...], named: bool = False, arrays: bool = False
+    ) -> None:
         self.function = inspect.unwrap(function)
         self.seen: set[int] = set()
         self.names: set[Any] = set()
         self.holders: list[tuple[Any, list[Any]]] = []
+        self.lengths: list[tuple[Any, int]] = []
         for value in (self.function, *inputs):
             self.follow(value)
         self.places: list[tuple[Any, list[Any], Callable[[Any], Any], Any]] = []  # holder, keys, getter, first values
         for holder, keys in self.holders:
             if plain := [key for key in keys if is_plain(holder[key]) and (key in self.names or not named)]:
                 self.places.append((holder, plain, getter := itemgetter(*plain), getter(holder)))
+        held = ((holder, key, holder[key]) for holder, keys in self.holders for key in keys if key in self.names)
+        self.arrays = [place for place in held if arrays and hasattr(place[2], "shape") and not is_plain(place[2])]
 
     def note(self, holder: Any, keys: list[Any]) -> None:
         self.holders.append((holder, keys))
@@ -54,25 +60,37 @@ class Watch:
         elif isinstance(value, property):
             self.follow(value.fget)
         elif isinstance(value, Mapping):
+            self.lengths.append((value, len(value)))
             self.note(value, list(value))
         elif isinstance(value, list | tuple):
+            self.lengths += [(value, len(value))] * isinstance(value, list)
             self.note(value, list(range(len(value))))
         elif isinstance(value, type):
             if value.__module__ == script["__name__"]:
                 self.note(vars(value), [name for name in vars(value) if name[:2] != "__" or name == "__call__"])
                 self.follow(value.__bases__)
         elif hasattr(value, "__dict__") and not hasattr(value, "shape"):
-            self.note(vars(value), [name for name in vars(value) if name[0] != "_" or name == "_modules"])
+            own = type(value).__module__ == script["__name__"]  # a library's private parts are its own business
+            names = [name for name, x in vars(value).items() if name[0] != "_" or (own and is_plain(x))]
+            self.note(vars(value), names)
+            for child in vars(value).get("_modules", {}).values():  # a torch module's
+                self.follow(child)
             self.follow(type(value))
 
     def changed(self) -> Any:
         """The name of a value that has changed, or None."""
         for holder, keys, getter, first in self.places:
             try:
-                now = getter(holder)
-            except LookupError:
+                if getter(holder) == first:
+                    continue
+            except (LookupError, ValueError, RuntimeError):  # it is gone, or has become an array
                 return keys[-1]
-            if now != first:
-                pairs = zip(keys, now, first, strict=True) if len(keys) > 1 else [(keys[0], now, first)]
-                return next(key for key, new, old in pairs if new != old)
+            firsts = first if len(keys) > 1 else [first]
+            return next(key for key, old in zip(keys, firsts, strict=True) if holder[key] != old)
+        for holder, length in self.lengths:
+            if len(holder) != length:
+                return f"the length of a {type(holder).__name__}"
+        for holder, key, array in self.arrays:
+            if holder[key] is not array:
+                return key
         return None

@@ -28,11 +28,12 @@ class _Version:
 
     def __init__(self, function: Callable[..., Any], inputs: tuple[Any, ...], graph: bool, small: bool) -> None:
         self.function = function
+        self.small = small
         self.cuda_graph = graph and _settings["cuda"]
         self.mode = _settings["mode"] if self.cuda_graph else None
-        self.watch: Watch | None = Watch(function, inputs)
+        self.watch: Watch | None = Watch(function, inputs, arrays=small)
         self.plain = {i: x for i, x in enumerate(inputs) if is_plain(x)}
-        self.compilations = 0
+        self.compilations = int(small)  # the first of a small function is not seen below
         if small:
             self.call = machine.compile_torch_once(function)
         else:
@@ -43,6 +44,8 @@ class _Version:
         if self.watch and (keywords or self.has_changed(self.watch, inputs)):
             self.watch = None
             self.call = torch.compile(self.function, mode=self.mode)  # it makes a number that changes an input
+        if self.watch and self.small:
+            return self.call(*inputs)
         before = self.counts["total"]
         outputs = self.call(*inputs, **keywords)
         if self.counts["total"] != before:
@@ -50,7 +53,9 @@ class _Version:
         return tree_map_only(torch.Tensor, torch.clone, outputs) if self.cuda_graph else outputs  # a graph reuses them
 
     def has_changed(self, watch: Watch, inputs: tuple[Any, ...]) -> bool:
-        return watch.changed() is not None or any(inputs[i] != first for i, first in self.plain.items())
+        if self.plain and any(inputs[i] != first for i, first in self.plain.items()):
+            return True
+        return watch.changed() is not None
 
     def count_compilation(self) -> None:
         self.compilations += 1

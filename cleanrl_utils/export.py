@@ -19,13 +19,18 @@ def video(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
     """Yield a function that appends an RGB frame to an MP4. Frames stream to the encoder; none is kept in memory."""
     import imageio.v2 as imageio
 
+    partial = path.with_name(f".partial-{path.name}")  # an earlier video stays until this one is whole
     try:
         path.parent.mkdir(exist_ok=True)
-        path.touch()
+        partial.touch()
     except OSError as error:
         raise UserError(f"--capture-video cannot write {path} ({error.strerror}); copy the run elsewhere") from None
-    with imageio.get_writer(path, fps=fps, macro_block_size=2, ffmpeg_log_level="error") as writer:
-        yield writer.append_data
+    try:
+        with imageio.get_writer(partial, fps=fps, macro_block_size=2, ffmpeg_log_level="error") as writer:
+            yield writer.append_data
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @contextmanager

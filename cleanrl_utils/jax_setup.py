@@ -65,7 +65,7 @@ class _Compiled:
 
         self.call = self.transform(call)
         self.flags = vars(flags).copy()
-        self.watch = Watch(self.function, ())
+        self.watch = Watch(self.function, (), arrays=True)
 
     def __call__(self, *inputs: Any) -> Any:
         flags = vars(self.args)

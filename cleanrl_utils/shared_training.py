@@ -83,9 +83,8 @@ class SharedRun(Run):
         require(len(parts) == self._processes(), f"--resume: this run needs torchrun --nproc-per-node {len(parts)}")
         return parts[distributed.rank()] | {"modules": checkpoint["modules"]}
 
-    def _all_episodes(self) -> tuple[list[Any], int]:
-        parts = distributed.gather(self._episodes.take())
-        return [episode for found, _ in parts for episode in found], sum(cut for _, cut in parts)
+    def _all_steps(self) -> list[Any]:
+        return distributed.gather(self._episodes.take())
 
     def _store(self, checkpoint: dict[str, Any], policy: dict[str, Any]) -> None:
         parts = distributed.gather(_on_host(checkpoint | {"modules": None}) if distributed.rank() else None)

@@ -1,5 +1,6 @@
 """`Run`: a script's hold on its run folder while it trains. The loop, and all that happens in it, is the script's."""
 
+import copy
 import json
 import math
 import shutil
@@ -56,7 +57,8 @@ class Run:
         self._shown = math.inf  # when the progress bar last moved; it appears with the first metrics
         self._scores: Scores | None = None
         self._stack = ExitStack()
-        self._open: Any = None  # the folder's own `Run`
+        self._started = False
+        self._open: Any = None  # the folder's own `Run`, in the process that has the folder
 
     # What a script calls
 
@@ -128,9 +130,8 @@ class Run:
             flags = {name: x for name, x in vars(self.args).items() if x != self._first_flags.get(name)}
             checkpoint = {name: self._capture(value) for name, value in self.state.items()}
             checkpoint["run"] = _state.capture(self._own) | {"flags": flags}
-            self._store(
-                checkpoint, _state.capture(self._policy) if hasattr(self._policy, "state_dict") else self._policy()
-            )
+            policy = self._policy.state_dict() if hasattr(self._policy, "state_dict") else self._policy()
+            self._store(checkpoint, policy)
 
     def finish(self) -> None:
         """Write and print the result, with the last evaluation."""
@@ -173,9 +174,10 @@ class Run:
         if (
             self._open
             and isinstance(error, Exception)
-            and getattr(self._envs and self._envs.unwrapped, "failed", False)
+            and self._envs
+            and getattr(self._envs.unwrapped, "failed", False)
         ):
-            self._after_env_failure(error)
+            self._stack.callback(self._after_env_failure, error)  # it runs first, while the folder is still open
         return bool(self._stack.__exit__(kind, error, traceback)) or kind is _Stopped
 
     def _after_env_failure(self, error: Exception) -> None:
@@ -202,8 +204,9 @@ class Run:
             _state.restore(self._own, own)  # last, since replaying episodes may draw random numbers
 
     def _start(self) -> None:
-        if self.folder or self._open is False:
+        if self._started:
             return
+        self._started = True
         setup = self._setup | {"device": str(self._setup["device"]), "compiled": self._compiled}
         if self._envs:
             setup |= self._envs.metadata.get("setup", {"backend": type(self._envs.unwrapped).__name__})
@@ -213,10 +216,9 @@ class Run:
         setup["format_version"] = run_folder.FORMAT_VERSION
         if not self.args.resume:
             self._folder = self._in_charge(run_folder._locked(self.args, self._script[1], self.total))
-        first_args = type(self.args)(**{name: self._first_flags[name] for name in self.args.__dataclass_fields__})
+        vars(first_args := copy.copy(self.args)).update(self._first_flags)
         self._open = self._in_charge(run_folder._opened(self._folder, first_args, *self._script, self.total, setup))
         self.folder = self._folder
-        self._open = self._open or False
         vars(self.args).update(self._saved_flags)
         if not self.args.resume:
             self.save()
@@ -237,19 +239,15 @@ class Run:
 
     def _nonfinite_weights(self) -> set[str]:
         weights = _state.capture(self.state.get("modules", {}))
-        return {
-            name for name, x in weights.items() if not (x.isfinite() if hasattr(x, "cpu") else np.isfinite(x)).all()
-        }
+        finite = {name: x.isfinite() if hasattr(x, "cpu") else np.isfinite(x) for name, x in weights.items()}
+        return {name for name, x in finite.items() if not x.all()}
 
     def _flush(self) -> None:
         require(not self._nonfinite_weights() - self._unbounded, _DIVERGED)
-        found, cut = self._all_episodes()
-        log = self._episodes
+        steps = self._all_steps()
         if self._open:
-            log.write(found, cut, self._open.logger)
-        hopeless = log.too_many_cuts(self._width) or (self.step >= self.total and log.nonfinite and not log.scored)
-        what = f"{log.nonfinite} episodes were cut for a NaN or infinite value, and {log.scored} were not"
-        require(not hopeless, f"{what}; {_episode_log.NONFINITE_REMEDY}")
+            self._episodes.write(steps, self._open.logger)
+            self._episodes.require_few_cuts(self._width, last=self.step >= self.total)
 
     def _capture(self, value: Any) -> Any:
         if isinstance(value, replay.Ring):
@@ -274,8 +272,8 @@ class Run:
     def _own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         return checkpoint
 
-    def _all_episodes(self) -> tuple[list[Any], int]:
-        return self._episodes.take()
+    def _all_steps(self) -> list[_episode_log.Taken]:
+        return [self._episodes.take()]
 
     def _store(self, checkpoint: dict[str, Any], policy: dict[str, Any]) -> None:
         self._open.save(self.step, checkpoint, policy)

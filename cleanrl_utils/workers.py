@@ -5,8 +5,10 @@ import multiprocessing.util
 import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from cleanrl_utils.errors import UserError
@@ -29,6 +31,19 @@ def _serve(pipe: Any, build: Callable[..., Any], arguments: tuple[Any, ...]) -> 
             pipe.send(answer)
 
 
+@contextmanager
+def _hiding_unguarded_main() -> Iterator[None]:
+    """A worker imports the main program, and would run all of one that has no `if __name__ == "__main__"`."""
+    main = sys.modules["__main__"]
+    path = Path(getattr(main, "__file__", None) or "")
+    if path.is_file() and b"__main__" not in path.read_bytes():
+        sys.modules["__main__"] = ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
 class Team:
     """One `build(*arguments)` for each item of `members`. The first lives here, and each other in its own process."""
 
@@ -39,12 +54,15 @@ class Team:
         if method == "forkserver" and "torch" in sys.modules:
             context.set_forkserver_preload(["torch"])  # each worker imports the script, and they can share this part
         self.workers: list[tuple[Any, Any]] = []
-        for arguments in members[1:]:
-            ours, theirs = context.Pipe()
-            (process := context.Process(target=_serve, args=(theirs, build, arguments))).start()
-            theirs.close()
-            self.workers.append((process, ours))
         self.close = multiprocessing.util.Finalize(self, _dismiss, (self.workers,), exitpriority=0)
+        with ExitStack() as on_failure, _hiding_unguarded_main():
+            on_failure.callback(getattr(self.first, "close", lambda: None))
+            for arguments in members[1:]:
+                ours, theirs = context.Pipe()
+                (process := context.Process(target=_serve, args=(theirs, build, arguments))).start()
+                theirs.close()
+                self.workers.append((process, ours))
+            on_failure.pop_all()
 
     def map(self, function: Callable[..., Any], inputs: Sequence[tuple[Any, ...]] | None = None) -> list[Any]:
         """`function(member, *its inputs)` for all members at once."""

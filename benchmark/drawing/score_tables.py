@@ -178,8 +178,17 @@ def playground(results: Results) -> Table:
     return [*table, ["SLM-Lab's PPO: training return after 65M to 100M steps", *published]]
 
 
+def presets(folder: Path) -> Table:
+    rows = list(csv.DictReader((folder / "presets.csv").read_text().splitlines()))
+    table = {"Script": ["Script", *dict.fromkeys(row["task"] for row in rows)]}
+    for row in rows:
+        fast, defaults = (f"{float(row[name]):,.1f}" for name in ("fast", "defaults"))
+        table.setdefault(row["script"], [f"`{row['script']}.py`"]).append(f"**{fast}** / {defaults}")
+    return list(table.values())
+
+
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
     makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground]
     results = Results(folder)
-    return {maker.__name__: maker(results) for maker in makers}
+    return {maker.__name__: maker(results) for maker in makers} | {"presets": presets(folder)}

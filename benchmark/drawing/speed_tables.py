@@ -64,6 +64,7 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "Start-up, cold (s)": "{startup_cold_s:.0f}",
         "Peak (MB)": "{peak_mb:,.0f}",
     },
+    "speed_workers": {"One process": "{one_process:.0f}", "By default": "{default:.0f}", "Ratio": "{ratio:.2f}"},
     "speed_release": {
         "Script": "{script}",
         "Settings": "{settings}",

@@ -49,6 +49,7 @@ def peak_flops(gpu: bool = False) -> float:
 
 def write_table(rows: list[dict[str, Any]], path: Path, title: str) -> None:
     """Save the rows as CSV, and print them."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     spreadsheet.write_rows(path, [list(rows[0]), *(list(row.values()) for row in rows)])
     table = Table(*(name.replace("_", "\n") for name in rows[0]), title=title)
     for row in rows:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +32,14 @@ def released_names(family: str, script: dict[str, Any]) -> Callable[[str], Any]:
         return adapters()[name]
 
     return look_up
+
+
+def _made_by(make_env: Callable[..., Any], *inputs: Any) -> Any:
+    """A program may have put a `make_env(env_id, render_mode)` of its own in a script's place."""
+    parameters = inspect.signature(make_env).parameters.values()
+    takes_all = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
+    positional = sum(parameter.kind == parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)
+    return make_env(*inputs[: None if takes_all else positional])
 
 
 def _minimise(optimiser: Any, *inputs: Any, **keywords: Any) -> Any:

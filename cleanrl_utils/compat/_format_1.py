@@ -41,8 +41,8 @@ def _process(own: dict[str, Any], counters: dict[str, Any], steps: int, args: An
     if "noise_scales" in own:
         state["discounted_returns"] = own.get("discounted_returns", 0 * own["noise_scales"][:, 0])
     nonfinite = (counters | own | envs.get("counters", {})).get("nonfinite_resets", 0)
-    # How many episodes were scored was not kept. A run that got this far is taken to have had enough.
-    episodes = {"scored": 20 * int(nonfinite), "nonfinite": int(nonfinite), "successes": []}
+    # How many episodes had ended was not kept, so the earlier cuts are taken to have been rare.
+    episodes = {"ended": 100 * int(nonfinite), "nonfinite": int(nonfinite), "successes": []}
     return state | {"run": {"generators": generators, "episodes": episodes, "flags": {}}}
 
 

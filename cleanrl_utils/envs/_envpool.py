@@ -32,7 +32,7 @@ class EnvPoolSim:
 
     def step(self, actions: np.ndarray) -> Step:
         obs, rewards, terminated, truncated, _ = self.pool.step(actions)
-        return self.flatten(obs), rewards.astype(float), terminated, truncated
+        return self.flatten(obs), rewards.astype(float), terminated, truncated.copy()
 
     def close(self) -> None:
         self.pool = None

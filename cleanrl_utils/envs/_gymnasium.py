@@ -66,8 +66,8 @@ def _with_fractions(space: Any) -> Any:
 
 def as_actions(actions: np.ndarray, space: Any) -> np.ndarray:
     """A row for each env, in the space's shape and type."""
-    rounded = actions if space.dtype.kind == "f" else np.rint(actions)
-    return rounded.astype(space.dtype).reshape(len(actions), *space.shape)
+    typed = (actions if space.dtype.kind == "f" else np.rint(actions)).astype(space.dtype)
+    return typed if len(space.shape) == typed.ndim - 1 else typed.reshape(len(actions), *space.shape)
 
 
 def _numbers(info: dict[str, Any]) -> dict[str, float]:
@@ -85,13 +85,17 @@ class GymnasiumSim:
     def __init__(self, envs: list[Any], keys: list[str] | None) -> None:
         self.envs = envs
         self.keys = keys
-        self.space: Any = _with_fractions(envs[0].observation_space) if envs else None
+        self.space: Any = _with_fractions(envs[0].observation_space if envs else gym.Space())
+        self.size = gym.spaces.flatdim(self.space) if envs and self.space.is_np_flattenable else 0
+        self.box_type = self.space.dtype.type if isinstance(self.space, gym.spaces.Box) else None
         self.actions: list[list[np.ndarray]] = [[] for _ in envs]
         self.infos: list[dict[str, Any]] = [{} for _ in envs]
 
     def flatten(self, obs: Any) -> Any:
         if self.keys:  # the same as Gymnasium's flattening, and quicker
             return np.concatenate([obs[key] for key in self.keys], axis=None)
+        if self.box_type:
+            return np.asarray(obs, self.box_type).ravel()
         return gym.spaces.flatten(self.space, obs)
 
     def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
@@ -106,13 +110,18 @@ class GymnasiumSim:
         except RuntimeError as error:
             if type(error).__name__ != "PhysicsError":  # dm_control's way to report a NaN state
                 raise
-            return np.full(gym.spaces.flatdim(self.space), np.nan), np.nan, False, False
+            return np.full(self.size, np.nan), np.nan, False, False
         return self.flatten(obs), reward, terminated, truncated
 
     def step(self, actions: np.ndarray) -> Step:
-        steps = [self.step_one(i, actions[i]) for i in range(len(actions))]
-        obs, rewards, terminated, truncated = zip(*steps, strict=True)
-        return np.array(obs, float), np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
+        count = len(actions)
+        obs = np.empty((count, self.size))
+        rewards = np.empty(count)
+        terminated = np.empty(count, bool)
+        truncated = np.empty(count, bool)
+        for i in range(count):
+            obs[i], rewards[i], terminated[i], truncated[i] = self.step_one(i, actions[i])
+        return obs, rewards, terminated, truncated
 
     def close(self) -> None:
         for env in self.envs:
@@ -256,11 +265,17 @@ class GymnasiumBridge(HostBridge):
         self.metadata["render_fps"] = task.fps
         self.spread = spread
         self.layers: list[dict[str, Any]] = [{}] * self.num_envs  # the wrappers' own state, as last saved
+        self.unplayed: dict[int, int] = {}  # the seed of each env that has not been stepped since its reset
 
     def _begin(self, ids: np.ndarray) -> np.ndarray:
-        return np.array(self.spread.of_some(Share.reset, ids, self._seeds(ids)))
+        seeds = dict(zip(ids.tolist(), self._seeds(ids), strict=True))
+        if seeds.items() <= self.unplayed.items():  # a second reset would make an env skip a scenario of its own
+            return self.obs[ids]
+        self.unplayed = seeds
+        return np.array(self.spread.of_some(Share.reset, ids, list(seeds.values())))
 
     def _advance(self, actions: np.ndarray) -> Step:
+        self.unplayed = {}
         return self.spread.step(as_actions(actions, self.single_action_space))
 
     def _report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
@@ -280,6 +295,7 @@ class GymnasiumBridge(HostBridge):
 
     def _restore_episodes(self, saved: dict[str, Any] | None) -> np.ndarray | None:
         saved = saved or {}
+        self.unplayed = {}
         self.layers = saved.get("layers", self.layers)
         for name in self.spread.description.forgetful:
             print(f"{name} has no state_dict, so whatever it kept from earlier episodes starts afresh.")

@@ -102,6 +102,7 @@ class HostBridge(Bridge):
         raise NotImplementedError
 
     def _advance(self, actions: np.ndarray) -> Step:
+        """New arrays, which the caller may keep and change."""
         raise NotImplementedError
 
     def _report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
@@ -134,7 +135,9 @@ class HostBridge(Bridge):
         self.failed = True
         obs, rewards, terminated, truncated = self._advance(actions)
         broken = None
-        if not np.vdot(obs, obs) + np.vdot(rewards, rewards) < _LARGEST**2:  # cut the episode at its last good state
+        if (
+            not (flat := obs.ravel()).dot(flat) + rewards.dot(rewards) < _LARGEST**2
+        ):  # cut the episode at its last good state
             broken = ~((abs(obs) < _LARGEST).all(1) & (abs(rewards) < _LARGEST))
             obs[broken] = self.obs[broken]
             rewards[broken] = 0
@@ -144,11 +147,13 @@ class HostBridge(Bridge):
         self.returns += rewards
         self.lengths += 1
         self.steps += 1
-        truncated = truncated | (self.lengths >= self.limits)
-        ended = terminated | truncated
-        info = self._end_episodes(ended, broken) if np.count_nonzero(ended) else {}
+        truncated |= self.lengths >= self.limits
+        info = {}
+        if 1 in terminated.tobytes() or 1 in truncated.tobytes():  # with few envs, far quicker than any()
+            info = self._end_episodes(terminated | truncated, broken)
+            obs = self.obs.copy()
         self.failed = False
-        return self.obs.copy(), rewards, terminated, truncated, info
+        return obs, rewards, terminated, truncated, info
 
     def _end_episodes(self, ended: np.ndarray, broken: np.ndarray | None) -> dict[str, Any]:
         info: dict[str, Any] = {"final_obs": self.obs.copy(), "_final_obs": ended}

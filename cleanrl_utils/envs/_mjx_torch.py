@@ -19,14 +19,14 @@ from cleanrl_utils.envs.mjx import Episodes, MjxEnvs
 
 
 class Program:
-    """A whole step, autoreset included, as one call. It holds no episodes or limits, so bridges can share it."""
+    """The two compiled calls. It holds no episodes or limits, so bridges can share it."""
 
     def __init__(self, sim: MjxEnvs) -> None:
         self.sim = sim
-        self.start = jax.jit(self._start, donate_argnums=0)
+        self.restart = jax.jit(self._restart, donate_argnums=0)
         self.step = jax.jit(self._step, donate_argnums=0)
 
-    def _start(self, envs: Episodes) -> tuple[Episodes, Array]:
+    def _restart(self, envs: Episodes) -> tuple[Episodes, Array]:
         envs = self.sim.restart(envs)
         return envs, self.sim.observe(envs)
 
@@ -34,13 +34,8 @@ class Program:
         sim = copy.copy(self.sim)
         sim.usual_limits, sim.time_limit = limits
         envs, step = sim.step(envs, actions.clip(-1, 1))
-        info = self.sim.info(envs, step)
-        envs, obs = self._start(envs)
-        return (
-            envs,
-            (obs, step["rewards"], step["terminated"], step["ended"] & ~step["terminated"], step["next_obs"]),
-            info,
-        )
+        truncated = step["ended"] & ~step["terminated"]
+        return envs, (step["next_obs"], step["rewards"], step["terminated"], truncated), sim.info(envs, step)
 
 
 class MjxBridge(Bridge):
@@ -67,7 +62,7 @@ class MjxBridge(Bridge):
         self.metadata["actor_obs_size"] = sim.obs_size
 
     def _take(self, envs: Episodes) -> torch.Tensor:
-        self.envs, obs = self.program.start(jax.tree.map(lambda x: jax.numpy.array(x, device=self.jax_device), envs))
+        self.envs, obs = self.program.restart(jax.tree.map(lambda x: jax.numpy.array(x, device=self.jax_device), envs))
         return dlpack.to_torch(obs, self.device)
 
     def _blank(self) -> Episodes:
@@ -78,12 +73,16 @@ class MjxBridge(Bridge):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.program.sim.require_unchanged()
-        self.envs, arrays, info = self.program.step(
-            self.envs, dlpack.to_argument(actions, self.jax_device), self.limits
-        )
-        obs, rewards, terminated, truncated, info["final_obs"] = (dlpack.to_torch(x, self.device) for x in arrays)
+        spares = self.envs.spares  # a step does not need them, and every array that crosses costs time
+        argument = dlpack.to_argument(actions, self.jax_device)
+        envs, arrays, info = self.program.step(self.envs._replace(spares=None), argument, self.limits)
+        self.envs = envs._replace(spares=spares)
+        obs, rewards, terminated, truncated = (dlpack.to_torch(x, self.device) for x in arrays)
         self.steps += 1
-        return obs, rewards, terminated, truncated, info
+        if obs.is_cpu and not np.asarray(info["_final_obs"]).any():  # on a GPU, asking would mean waiting
+            return obs, rewards, terminated, truncated, {"overflows": info["overflows"]} if "overflows" in info else {}
+        self.envs, starts = self.program.restart(self.envs)
+        return dlpack.to_torch(starts, self.device), rewards, terminated, truncated, info | {"final_obs": obs}
 
     def _save_episodes(self) -> dict[str, list[np.ndarray]]:
         return {name: [np.array(x) for x in jax.tree.leaves(part)] for name, part in self.envs._asdict().items()}

@@ -81,6 +81,14 @@ def _is_trusted(env: gym.Env) -> bool:
 
 
 def _limited(env: gym.Env, steps: int | None) -> gym.Env:
+    """With a limit of `steps`, or else the one that its id registers."""
+    name = getattr(env.unwrapped.spec, "id", "")
+    own = (
+        ASSUMED_TIME_LIMIT
+        if name.startswith("dm_control/")
+        else getattr(gym.registry.get(name), "max_episode_steps", None)
+    )
+    steps = steps or own
     return TimeLimit(env, steps) if steps else _AssumedLimit(env, ASSUMED_TIME_LIMIT)
 
 
@@ -132,7 +140,4 @@ def make(env_id: str, render_mode: str | None = None, args: Any = None) -> gym.E
     options = dict(args.env_kwargs)
     require("max_episode_steps" not in options, "--env-kwargs cannot set the time limit; give --max-episode-steps")
     env: Any = _bare(env_id, render_mode, options)
-    own_limit = (
-        ASSUMED_TIME_LIMIT if env_id.startswith("dm_control/") else gym.spec(env.unwrapped.spec.id).max_episode_steps
-    )
-    return _limited(env if _is_trusted(env) else Checked(env), args.max_episode_steps or own_limit)
+    return _limited(env if _is_trusted(env) else Checked(env), args.max_episode_steps)

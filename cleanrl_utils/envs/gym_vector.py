@@ -1,5 +1,6 @@
 """From a script's `make_env` to a vector env, on the fastest simulator that is still that env."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -10,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from cleanrl_utils import export, machine, pools
+from cleanrl_utils import compat, export, machine, pools
 from cleanrl_utils.envs import _names, _stock, finite_bounds, gym_task
 from cleanrl_utils.envs._envpool import EnvPoolBridge
 from cleanrl_utils.envs._gymnasium import Description, GymnasiumBridge, Make, Share, Spread, completed, seconds_per_step
@@ -37,8 +38,14 @@ def evaluation_envs(make_env: MakeEnv, args: Any, filmed: bool, count: int = 1, 
     return _vector_env(make_env, args, False, count, Restarts(), device, render_mode)
 
 
+def spaces(make_env: MakeEnv, args: Any) -> tuple[int, Any]:
+    """The length of the env's flattened observation, and its action space."""
+    with closing(_make(make_env, args, False, None)) as env:
+        return gym.spaces.flatdim(env.observation_space), env.action_space
+
+
 def _make(make_env: MakeEnv, args: Any, training: bool, render_mode: str | None) -> gym.Env:
-    env = make_env(args.env_id, render_mode, args, training)
+    env = compat._made_by(make_env, args.env_id, render_mode, args, training)
     require(isinstance(env, gym.Env), f"make_env must return a gymnasium.Env, and returned {type(env).__name__}")
     return completed(env, args.max_episode_steps)
 
@@ -57,7 +64,9 @@ def _vector_env(
     make = partial(_make, make_env, args=args, training=training, render_mode=render_mode)
     stream = (int(training),) if device is None else (machine._rank(), int(training))
     if args.env_id.startswith(_names.ISAAC):
-        return _isaac(make_env(args.env_id, None, args, training), args, training, count, restarts, device)
+        return _isaac(
+            compat._made_by(make_env, args.env_id, None, args, training), args, training, count, restarts, device
+        )
     backend = args.env_backend if training or args.evaluate else "gymnasium"
     wanted = backend == "envpool" or (backend == "auto" and training and count > 1 and pools.is_faithful(args.env_id))
     envs: VectorEnv | None = None
@@ -67,6 +76,7 @@ def _vector_env(
         with closing(Share(make, 1)) as share:
             change = _stock.change(share.envs[0], args.env_id)
             task = share.describe()[0]
+        gc.collect()  # dm_control's envs are cycles, of 30 MB each
         require(not change or backend == "auto", f"--env-backend envpool cannot be used, since {change}")
         if not change:
             _check_spaces(task, args, training)
@@ -148,5 +158,6 @@ def _check_spaces(task: Description, args: Any, training: bool) -> None:
         low, high = finite_bounds(actions, 1)
         radius = (high - low) / 2
         if (abs(high + low) / 2 > 1).any() or (radius > 5).any() or (radius < 0.2).any():
-            what = f"the actions' bounds, {low.round(3)} to {high.round(3)}, are far from the policy's start near ±1"
+            bounds = f"{low.round(3).tolist()} to {high.round(3).tolist()}"
+            what = f"the actions' bounds, {bounds}, are far from the policy's start near ±1"
             print(f"warning: {what}; it may not learn without --rescale-actions.", file=sys.stderr)

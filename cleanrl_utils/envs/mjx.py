@@ -84,7 +84,7 @@ class MjxEnvs:
         self.action_size = env.action_size
         self.time_limit = self.steps_per_episode(args)
         wrappers = playground_task._added_wrappers(env)
-        self.watches = [Watch(type(layer).step, (layer,), named=True) for layer in wrappers]
+        self.watches = [Watch(type(layer).step, (layer,), named=True, arrays=True) for layer in wrappers]
         self.first_limits, self.usual_limits = (restarts or Restarts()).limits(count, self.time_limit)
 
     def steps_per_episode(self, args: Any) -> int:
@@ -200,7 +200,7 @@ class MjxEnvs:
             "episode": {"r": transitions["returns"], "l": transitions["lengths"]},
             "_episode": transitions["scored"],
         }
-        info["nonfinite"] = transitions["broken"]
+        info |= {"nonfinite": transitions["broken"], "_final_obs": transitions["ended"]}
         if self.backend == "warp":  # the envs that have lost contacts or constraints to its fixed buffers
             info["overflows"] = jnp.count_nonzero(envs.states.data._impl.overflow & 0b11111)
         return info

@@ -24,7 +24,8 @@ def training_envs(make_env: MakeEnv, args: Any, restarts: Restarts, device: torc
         screen.check_rendering(make_env(args, False).mj_model)
     backend = args.env_backend
     if backend == "auto":
-        portable = device.type == "cpu" and not args.use_domain_randomization
+        portable = device.type == "cpu" and pools.is_faithful(f"playground/{args.task}")
+        portable &= not args.use_domain_randomization
         if args.resume:
             portable = run_folder.read_config(Path(args.resume), "--resume").get("backend") == "envpool"
         backend = "envpool" if portable and pools.task_name(f"playground/{args.task}") else "jax"

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections import deque
 from functools import partial
 
 import numpy as np
@@ -140,7 +141,7 @@ def test_a_wrappers_state_survives_resuming(name, copy_of, tmp_path):
 def test_added_state_and_a_flag_that_the_loop_changes_survive_resuming(name, copy_of, tmp_path):
     def fresh():
         head = torch.nn.Linear(2, 1)
-        return {"head": head, "adam": torch.optim.Adam(head.parameters()), "seen": {}, "log": []}
+        return {"head": head, "adam": torch.optim.Adam(head.parameters()), "seen": {}, "log": deque(maxlen=9)}
 
     def step(mine):
         mine["head"](torch.ones(2)).sum().backward()
@@ -162,7 +163,7 @@ def test_added_state_and_a_flag_that_the_loop_changes_survive_resuming(name, cop
     with pytest.raises(ZeroDivisionError):
         script.train(args)
     after = script.MINE
-    assert (after["seen"], after["log"], args.calls) == ({(0, "a"): 1, (1, "a"): 1}, [0, 1], 2)
+    assert (after["seen"], after["log"], args.calls) == ({(0, "a"): 1, (1, "a"): 1}, deque([0, 1]), 2)
     torch.testing.assert_close(after["head"].state_dict(), before["head"].state_dict())
     torch.testing.assert_close(after["adam"].state_dict()["state"], before["adam"].state_dict()["state"])
 

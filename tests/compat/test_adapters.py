@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
-from helpers import weights
+from helpers import evaluate, read_json, train, weights
 from scripts import TINY, launcher, load
 
 from cleanrl_utils import jax_setup, run_folder
@@ -29,7 +29,7 @@ def assert_same(state, folder):
 
 
 def score(folder):
-    return pytest.approx(run_folder.json.loads((folder / "result.json").read_text())["eval_return"], rel=1e-5)
+    return pytest.approx(read_json(folder / "result.json")["eval_return"], rel=1e-5)
 
 
 @pytest.mark.parametrize("flags", ["", "--num-envs 2 --stagger"], ids=["gymnasium", "envpool"])
@@ -58,6 +58,18 @@ def test_ppo(name, flags, tmp_path):
     before = agent.log_std.clone()
     optimiser.step(list(agent.parameters()), torch.autograd.grad(loss, list(agent.parameters())), 0.5)
     assert values.shape == (6,) and agent.log_std != before
+
+
+def test_a_program_can_put_its_own_make_env_in_place(tmp_path, monkeypatch):
+    script, stock = load("rpo_continuous_action"), load("rpo_continuous_action").make_env
+
+    def make_env(env_id, render_mode=None):
+        return script.gym.wrappers.ClipAction(stock(env_id, render_mode))
+
+    monkeypatch.setattr(script, "make_env", make_env)
+    folder = train(script, tmp_path, "--env-id Pendulum-v1")
+    assert read_json(folder / "config.json")["time_limit"] == 200
+    assert evaluate(script, folder)["eval_return"] == score(folder)
 
 
 def test_make_env_without_flags_has_no_time_limit():

@@ -221,6 +221,14 @@ def test_an_env_that_workers_cannot_find_stays_in_this_process(monkeypatch):
         assert envs.reset(seed=0)[0].shape == (2, 3) and not envs.spread.team.workers
 
 
+def test_a_worker_does_not_run_a_program_again(tmp_path):
+    flags = launcher(RPO).argv("runs", flags_for("Steady", "--num-envs 2 --num-workers 1"))
+    lines = f"from cleanrl import {RPO} as rpo", "print('begun')", f"rpo.train(rpo.parse_args({flags}))"
+    (tmp_path / "program.py").write_text("\n".join(lines))
+    done = python("program.py", cwd=tmp_path)
+    assert done.returncode == 0 and done.stdout.count("begun") == 1 and "workers=1" in done.stdout, done.stderr
+
+
 def test_a_flag_that_changes_reaches_wrappers_in_workers(copy_of):
     script = copy_of(RPO, wrapping("env = gym.wrappers.TransformReward(env, lambda reward: args.ent_coef)"))
     args = tiny_args(script, "--env-id odd_envs:Steady-v0 --num-envs 2 --num-workers 1")
@@ -252,3 +260,17 @@ def test_a_task_of_another_kind_names_its_script(name, tmp_path):
         if not any(word in name for word in scripts.split("|")):
             with pytest.raises(UserError, match=f"trained by .*({scripts})"):
                 launcher(name).train(tmp_path, f"--env-id {task}")
+
+
+@each_script
+@pytest.mark.parametrize("task", ["odd_envs:Steady-v0", "Pendulum-v1", "dm_control/reacher-hard-v0"])
+def test_the_fast_preset_cuts_no_episodes_of_a_task_that_it_was_not_tuned_on(name, task):
+    assert not getattr(load(name).parse_args(["--preset", "fast", "--env-id", task]), "short_envs", 0)
+
+
+def test_evaluation_resets_an_env_once_for_each_episode():
+    """Counter observes how often it has been reset."""
+    args, seen = tiny_args(rpo, "--env-id toy_envs:Counter-v0 --eval-episodes 3"), set()
+    with closing(gym_vector.evaluation_envs(rpo.make_env, args, filmed=False)) as envs:
+        rpo.evaluation.play(envs, lambda obs: seen.add(obs[0, 0]) or np.array([[0, 1.0]]), args)
+    assert seen == {1, 2, 3}

@@ -28,6 +28,7 @@ class Net(torch.nn.Module):
 
     def __init__(self):
         super().__init__()
+        self._private = 1.0
         self.inner = torch.nn.Identity()
         self.inner.temperature = 1.0
 
@@ -47,6 +48,8 @@ def run(net, x, args):
         (lambda patch, net, flags: patch.setattr(Net, "shared", 2.0), "shared"),
         (lambda patch, net, flags: patch.setitem(globals(), "SCALE", 2.0), "SCALE"),
         (lambda patch, net, flags: patch.setitem(TABLE, "offset", 2.0), "offset"),
+        (lambda patch, net, flags: patch.setattr(net, "_private", 2.0), "_private"),
+        (lambda patch, net, flags: patch.setitem(TABLE, "new", 2.0), "the length of a dict"),
         (lambda patch, net, flags: patch.setitem(globals(), "UNUSED", 2), None),
     ],
 )
@@ -91,6 +94,14 @@ def test_in_jax_a_float_flag_becomes_an_input_and_other_values_are_followed_or_r
     with pytest.raises(UserError, match=r"repeats keeps changing.*float flag"):
         for flags.repeats in range(2, 9):
             assert function(jnp.ones(())) == 12 * flags.repeats
+
+
+def test_in_jax_an_array_that_is_replaced_is_followed(monkeypatch):
+    monkeypatch.setitem(globals(), "SCALE", jnp.ones(2))
+    function = jax_setup.compiled(weighted, Flags())
+    function(1.0)
+    monkeypatch.setitem(globals(), "SCALE", jnp.zeros(2))
+    assert function(1.0).tolist() == [0, 0]
 
 
 def test_in_jax_a_branch_on_a_scheduled_flag_names_the_remedy():

@@ -8,11 +8,12 @@ import sys
 import time
 
 import filelock
+import numpy as np
 import pytest
 from helpers import TINY, Launcher, argv, only_run, read_json, resume, same_weights, scalars, train, user_env
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import storage
+from cleanrl_utils import export, storage
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.training import Run
 
@@ -118,6 +119,14 @@ def test_a_second_sigterm_ends_a_hung_env_but_an_echo_of_the_first_does_not(tmp_
     finally:
         process.kill()
     assert storage.load_tree(only_run(tmp_path / "runs") / "checkpoint.npz")["step"] == 16
+
+
+def test_a_video_that_is_broken_off_leaves_the_earlier_one(tmp_path):
+    (path := tmp_path / "eval.mp4").write_bytes(b"earlier")
+    with pytest.raises(KeyboardInterrupt), export.video(path, 30) as add_frame:
+        add_frame(np.zeros((8, 8, 3), np.uint8))
+        raise KeyboardInterrupt
+    assert only_run(tmp_path).read_bytes() == b"earlier"
 
 
 def test_a_long_name_is_blamed_on_its_own_flag(tmp_path):
