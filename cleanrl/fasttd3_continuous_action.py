@@ -665,6 +665,7 @@ FAST = {
     "weight_decay": 0.0,
     "std_min": 0.05,
     "std_max": 0.3,
+    "saturation_penalty": 0.02,  # without it, a task that pays late can leave the actor stuck at its bounds
     "critic_hidden_dim": 256,
     "actor_hidden_dim": 256,
     "critic_learning_rate": 1e-3,
@@ -675,7 +676,7 @@ FAST = {
 FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64}  # its blocks are 4 times as wide
 FAST_DM_CONTROL = {"v_min": 0.0, "v_max": 50.0, "num_atoms": 51, "reward_normalization": False}
 UNIT_REWARDS = re.compile(r"dm_control/|h1(hand)?-(stand|walk|run)-")  # from 0 to 1, which that support fits
-FAST_WALKER = {"short_envs": 0.5}  # they practise starts, and would ruin a task that pays late
+FAST_WALKER = {"short_envs": 0.5, "saturation_penalty": 0.0}  # tuned on walker-run, and unsafe on a task that pays late
 FAST_HUMANOID = {
     "total_timesteps": 24_000,
     "num_envs": 8,  # a step takes 3 ms
@@ -686,7 +687,6 @@ FAST_HUMANOID = {
     "policy_noise": 0.1,
     "std_min": 0.1,
     "actor_learning_rate": 3e-4,
-    "saturation_penalty": 0.02,
 }
 
 

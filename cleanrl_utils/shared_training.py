@@ -65,6 +65,9 @@ class SharedRun(Run):
         return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
 
     def _join(self) -> None:
+        if self.args.resume:
+            count = run_folder.read_config(Path(self.args.resume), "--resume").get("processes", 1)
+            require(count == self._processes(), f"--resume: this run needs torchrun --nproc-per-node {count}")
         self._stack.enter_context(distributed.joined(self._setup["device"]))
         distributed.copy_from_rank_zero(self.state["modules"])
 
@@ -80,7 +83,6 @@ class SharedRun(Run):
 
     def _own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         parts = [checkpoint, *checkpoint.get("other_processes", [])]
-        require(len(parts) == self._processes(), f"--resume: this run needs torchrun --nproc-per-node {len(parts)}")
         return parts[distributed.rank()] | {"modules": checkpoint["modules"]}
 
     def _all_steps(self) -> list[Any]:

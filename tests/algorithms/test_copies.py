@@ -97,7 +97,7 @@ class Bonus:
 @pytest.mark.parametrize("name", PLAYGROUND)
 def test_a_playground_wrapper_shapes_the_learning_and_not_the_scores(name, copy_of, no_physics, tmp_path, capsys):
     script = copy_of(name, wrapping("env = Bonus(env)"), before=PLAYGROUND_BONUS)
-    robot = "" if name.endswith("jax") else "--env-id PandaPickCube --eval-episodes 0"  # of which EnvPool has a port
+    robot = "" if name.endswith("jax") else "--env-id Go1Handstand --eval-episodes 0"  # of which EnvPool has a port
     folder = launcher(name, script).train(tmp_path, robot)
     assert backend(folder) == "jax" and (not robot or "make_env wraps or changes the task" in capsys.readouterr().out)
     tag = {"fasttd3": "env_rewards", "sac": "losses/qf_loss", "ppo": "training/v_loss"}[name.split("_")[0]]

@@ -120,7 +120,7 @@ def test_envpool_does_not_stand_in_for_a_changed_task(change, reason):
 
 
 def test_an_action_repeat_counts_against_the_time_limit():
-    flags = "--env-id PandaRobotiqPushCube --max-episode-steps 8 --num-envs 1"
+    flags = "--env-id PandaRobotiqPushCube --env-backend envpool --max-episode-steps 8 --num-envs 1"
     repeated, single = (
         rollout(
             playground_vector.training_envs(sac.make_env, tiny(sac).args(f"{flags} {more}"), Restarts(), CPU), steps
