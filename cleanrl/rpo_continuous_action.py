@@ -276,9 +276,11 @@ def roll_out(
     choices = []
     outcomes = []
     last_obs = []
+    raw_obs = raw_obs.copy()
+    shared = torch.from_numpy(raw_obs)  # it has raw_obs's memory
     for noise in torch.randn(args.num_steps, envs.num_envs, len(std)) * std:
-        obs, actions, bounded_actions = act(policy, torch.from_numpy(raw_obs), noise)
-        raw_obs, rewards, terminated, truncated, info = envs.step(bounded_actions.numpy())
+        obs, actions, bounded_actions = act(policy, shared, noise)
+        raw_obs[:], rewards, terminated, truncated, info = envs.step(bounded_actions.numpy())
         run.record(info)
         choices.append((obs, actions))
         outcomes.append((rewards, terminated, truncated))
@@ -288,7 +290,7 @@ def roll_out(
     all_obs, all_actions = (torch.stack(column).numpy() for column in zip(*choices, strict=True))
     rewards, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
     ended = terminated | truncated
-    next_obs = np.concatenate([all_obs[1:], policy.normalise(torch.from_numpy(raw_obs))[None].numpy()])
+    next_obs = np.concatenate([all_obs[1:], policy.normalise(shared)[None].numpy()])
     if last_obs:
         next_obs[ended] = torch.cat(last_obs).numpy()
     rollout = Rollout(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from operator import itemgetter
+from operator import getitem
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -28,19 +28,20 @@ class Watch:
         self.function = inspect.unwrap(function)
         self.seen: set[int] = set()
         self.names: set[Any] = set()
-        self.holders: list[tuple[Any, list[Any]]] = []
+        self.found: list[tuple[Any, list[Any]]] = []
         self.lengths: list[tuple[Any, int]] = []
         for value in (self.function, *inputs):
             self.follow(value)
-        self.places: list[tuple[Any, list[Any], Callable[[Any], Any], Any]] = []  # holder, keys, getter, first values
-        for holder, keys in self.holders:
-            if plain := [key for key in keys if is_plain(holder[key]) and (key in self.names or not named)]:
-                self.places.append((holder, plain, getter := itemgetter(*plain), getter(holder)))
-        held = ((holder, key, holder[key]) for holder, keys in self.holders for key in keys if key in self.names)
-        self.arrays = [place for place in held if arrays and hasattr(place[2], "shape") and not is_plain(place[2])]
+        held = [(holder, key) for holder, keys in self.found for key in keys]
+        plain = [(holder, key) for holder, key in held if is_plain(holder[key]) and (key in self.names or not named)]
+        self.holders = [holder for holder, _ in plain]
+        self.keys = [key for _, key in plain]
+        self.firsts = [holder[key] for holder, key in plain]
+        shaped = [(holder, key, holder[key]) for holder, key in held if arrays and hasattr(holder[key], "shape")]
+        self.arrays = [place for place in shaped if place[1] in self.names and not is_plain(place[2])]
 
     def note(self, holder: Any, keys: list[Any]) -> None:
-        self.holders.append((holder, keys))
+        self.found.append((holder, keys))
         for key in keys:
             self.follow(holder[key])
 
@@ -79,14 +80,14 @@ class Watch:
 
     def changed(self) -> Any:
         """The name of a value that has changed, or None."""
-        for holder, keys, getter, first in self.places:
-            try:
-                if getter(holder) == first:
-                    continue
-            except (LookupError, ValueError, RuntimeError):  # it is gone, or has become an array
-                return keys[-1]
-            firsts = first if len(keys) > 1 else [first]
-            return next(key for key, old in zip(keys, firsts, strict=True) if holder[key] != old)
+        try:
+            same = list(map(getitem, self.holders, self.keys)) == self.firsts  # one loop in C: this runs at every step
+        except (LookupError, ValueError, RuntimeError):
+            return "a value that is gone, or is now an array"
+        if not same:
+            return next(
+                key for x, key, first in zip(self.holders, self.keys, self.firsts, strict=True) if x[key] != first
+            )
         for holder, length in self.lengths:
             if len(holder) != length:
                 return f"the length of a {type(holder).__name__}"

@@ -40,8 +40,8 @@ class _Version:
             self.call = machine.compile_torch(function, self.cuda_graph, _settings["mode"])
         self.counts = torch._dynamo.utils.counters["frames"]
 
-    def __call__(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        if self.watch and (keywords or self.has_changed(self.watch, inputs)):
+    def run(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if self.watch and (keywords or (self.plain and self.has_changed(inputs)) or self.watch.changed() is not None):
             self.watch = None
             self.call = torch.compile(self.function, mode=self.mode)  # it makes a number that changes an input
         if self.watch and self.small:
@@ -52,10 +52,8 @@ class _Version:
             self.count_compilation()
         return tree_map_only(torch.Tensor, torch.clone, outputs) if self.cuda_graph else outputs  # a graph reuses them
 
-    def has_changed(self, watch: Watch, inputs: tuple[Any, ...]) -> bool:
-        if self.plain and any(inputs[i] != first for i, first in self.plain.items()):
-            return True
-        return watch.changed() is not None
+    def has_changed(self, inputs: tuple[Any, ...]) -> bool:
+        return any(inputs[i] != first for i, first in self.plain.items())
 
     def count_compilation(self) -> None:
         self.compilations += 1
@@ -86,7 +84,7 @@ def compiled(graph: bool = True, small: bool = False) -> Callable[[Callable[P, R
                 return function(*inputs, **keywords)
             if function not in _versions:
                 _versions[function] = _Version(function, inputs, graph, small)
-            return _versions[function](inputs, keywords)
+            return _versions[function].run(inputs, keywords)
 
         return call
 

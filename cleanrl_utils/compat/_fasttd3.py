@@ -17,8 +17,8 @@ from cleanrl_utils.compat._binding import bind
 from cleanrl_utils.compat._playground_task import FastTd3Variant
 from cleanrl_utils.envs import humanoid_bench, isaac
 from cleanrl_utils.envs._envpool import EnvPoolSim
-from cleanrl_utils.envs._gymnasium import GymnasiumSim
 from cleanrl_utils.envs._host import Step
+from cleanrl_utils.envs._share import GymnasiumSim
 from cleanrl_utils.envs.metaworld import ENV_BYTES, FPS, MetaWorld
 from cleanrl_utils.shared_training import take_weights
 

@@ -10,8 +10,8 @@ from cleanrl_utils import export, machine, pools
 from cleanrl_utils.compat._binding import Bound, bind
 from cleanrl_utils.envs import finite_bounds, gym_vector
 from cleanrl_utils.envs._envpool import EnvPoolSim
-from cleanrl_utils.envs._gymnasium import GymnasiumSim, box_keys
 from cleanrl_utils.envs._host import Step
+from cleanrl_utils.envs._share import GymnasiumSim, box_keys
 from cleanrl_utils.errors import require
 
 

@@ -13,8 +13,8 @@ from cleanrl_utils import distributed, machine, pools, workers
 from cleanrl_utils.compat._binding import Bound
 from cleanrl_utils.envs import finite_bounds, gym_task
 from cleanrl_utils.envs._envpool import EnvPoolSim
-from cleanrl_utils.envs._gymnasium import GymnasiumSim, box_keys
 from cleanrl_utils.envs._names import HUMANOID_BENCH, ISAAC
+from cleanrl_utils.envs._share import GymnasiumSim, box_keys
 from cleanrl_utils.envs.isaac import IsaacSim
 from cleanrl_utils.envs.metaworld import ENV_BYTES, STATE_SIZE, MetaWorld
 from cleanrl_utils.errors import require

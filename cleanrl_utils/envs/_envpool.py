@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils import pools
-from cleanrl_utils.envs._gymnasium import Description, as_actions, box_keys
 from cleanrl_utils.envs._host import HostBridge, Step
+from cleanrl_utils.envs._share import Description, as_actions, box_keys
 from cleanrl_utils.envs.limits import Restarts
 
 

@@ -1,209 +1,16 @@
-"""Gymnasium's envs, in this process and in workers."""
+"""Gymnasium's envs as one vector env, spread over this process and its workers."""
 
-import numbers
-import random
-import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
-from functools import partial
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
-from cleanrl_utils import _state, workers
-from cleanrl_utils.envs import gym_task
-from cleanrl_utils.envs._checked import Checked
+from cleanrl_utils import workers
 from cleanrl_utils.envs._host import HostBridge, Step
+from cleanrl_utils.envs._share import Description, Make, Share, as_actions
 from cleanrl_utils.envs.limits import Restarts
-
-Make = partial[gym.Env]  # one of its keywords is `args`
-
-
-class Description(NamedTuple):
-    observation_space: Any
-    action_space: Any
-    time_limit: int
-    fps: float
-    forgetful: list[str]  # the added wrappers that have no `state_dict`
-
-
-def completed(env: gym.Env, time_limit: int | None) -> gym.Env:
-    """`env` with whatever a user's `make_env` has left out: a check of its results, a time limit and a score."""
-    env = env if gym_task._is_trusted(env) else Checked(env)
-    limits = [layer._max_episode_steps for layer in _state.layers(env) if isinstance(layer, TimeLimit)]
-    if not limits or (time_limit and time_limit < min(limits)):
-        env = gym_task._limited(env, time_limit)
-    has_score = any(isinstance(layer, RecordEpisodeStatistics) for layer in _state.layers(env))
-    return env if has_score else gym_task.RecordScore(env)
-
-
-def describe(env: Any) -> Description:
-    time_limit = min(layer._max_episode_steps for layer in _state.layers(env) if isinstance(layer, TimeLimit))
-    dt = getattr(env.unwrapped, "dt", None)
-    fps = 1 / float(dt) if isinstance(dt, numbers.Real) and dt else env.metadata.get("render_fps") or 30
-    forgetful = [type(x).__name__ for x in gym_task._added_wrappers(env) if not hasattr(x, "state_dict")]
-    return Description(env.observation_space, env.action_space, time_limit, fps, forgetful)
-
-
-def box_keys(space: Any) -> list[str] | None:
-    """The keys of a Dict of Boxes, in the order in which Gymnasium flattens it."""
-    parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
-    return list(parts) if all(isinstance(part, gym.spaces.Box) for part in parts.values()) else None
-
-
-def _with_fractions(space: Any) -> Any:
-    """Flattening casts to each Box's type, which would cut the fractions off where that is an integer."""
-    if isinstance(space, gym.spaces.Dict):
-        return gym.spaces.Dict([(key, _with_fractions(part)) for key, part in space.items()])
-    if isinstance(space, gym.spaces.Tuple):
-        return gym.spaces.Tuple(map(_with_fractions, space))
-    if isinstance(space, gym.spaces.Box) and space.dtype.kind != "f":
-        return gym.spaces.Box(-np.inf, np.inf, space.shape, np.float64)
-    return space
-
-
-def as_actions(actions: np.ndarray, space: Any) -> np.ndarray:
-    """A row for each env, in the space's shape and type."""
-    typed = (actions if space.dtype.kind == "f" else np.rint(actions)).astype(space.dtype)
-    return typed if len(space.shape) == typed.ndim - 1 else typed.reshape(len(actions), *space.shape)
-
-
-def _numbers(info: dict[str, Any]) -> dict[str, float]:
-    """The single numbers in an env's `info`, but for Shimmy's own."""
-    values = {
-        str(name): np.asarray(x) for name, x in info.items() if isinstance(x, int | float | np.generic | np.ndarray)
-    }
-    single = {name: x for name, x in values.items() if x.size == 1 and x.dtype.kind in "biuf"}
-    return {name: float(x.item()) for name, x in single.items() if not name.startswith("timestep.")}
-
-
-class GymnasiumSim:
-    """Gymnasium envs stepped in turn. An episode is its seed and its actions, so replaying those restores it."""
-
-    def __init__(self, envs: list[Any], keys: list[str] | None) -> None:
-        self.envs = envs
-        self.keys = keys
-        self.space: Any = _with_fractions(envs[0].observation_space if envs else gym.Space())
-        self.size = gym.spaces.flatdim(self.space) if envs and self.space.is_np_flattenable else 0
-        self.box_type = self.space.dtype.type if isinstance(self.space, gym.spaces.Box) else None
-        self.actions: list[list[np.ndarray]] = [[] for _ in envs]
-        self.infos: list[dict[str, Any]] = [{} for _ in envs]
-
-    def flatten(self, obs: Any) -> Any:
-        if self.keys:  # the same as Gymnasium's flattening, and quicker
-            return np.concatenate([obs[key] for key in self.keys], axis=None)
-        if self.box_type:
-            return np.asarray(obs, self.box_type).ravel()
-        return gym.spaces.flatten(self.space, obs)
-
-    def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
-        for i in ids:
-            self.actions[i] = []
-        return np.array([self.flatten(self.envs[i].reset(seed=x)[0]) for i, x in zip(ids, seeds, strict=True)], float)
-
-    def step_one(self, i: int, action: np.ndarray) -> tuple[Any, float, bool, bool]:
-        self.actions[i].append(action.copy())
-        try:
-            obs, reward, terminated, truncated, self.infos[i] = self.envs[i].step(action)
-        except RuntimeError as error:
-            if type(error).__name__ != "PhysicsError":  # dm_control's way to report a NaN state
-                raise
-            return np.full(self.size, np.nan), np.nan, False, False
-        return self.flatten(obs), reward, terminated, truncated
-
-    def step(self, actions: np.ndarray) -> Step:
-        count = len(actions)
-        obs = np.empty((count, self.size))
-        rewards = np.empty(count)
-        terminated = np.empty(count, bool)
-        truncated = np.empty(count, bool)
-        for i in range(count):
-            obs[i], rewards[i], terminated[i], truncated[i] = self.step_one(i, actions[i])
-        return obs, rewards, terminated, truncated
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
-
-
-class Share(GymnasiumSim):
-    """The envs of one process."""
-
-    alive = 0  # how many envs are open in this process
-
-    def __init__(self, make: Make, count: int) -> None:
-        with ExitStack() as on_failure:
-            envs = [on_failure.enter_context(closing(make())) for _ in range(count)]
-            on_failure.pop_all()
-        super().__init__(envs, box_keys(envs[0].observation_space) if envs else None)
-        self.make = make
-        Share.alive += count
-
-    def describe(self) -> list[Description]:
-        return [describe(env) for env in self.envs[:1]]
-
-    def results(self, ids: np.ndarray) -> list[tuple[float, int, dict[str, float]]]:
-        """Each episode's score and length, and the numbers in its last `info`."""
-        results = []
-        for i in ids:
-            scorer = next(x for x in _state.layers(self.envs[i]) if isinstance(x, RecordEpisodeStatistics))
-            results.append(
-                (np.asarray(scorer.episode_returns, float).item(), scorer.episode_lengths, _numbers(self.infos[i]))
-            )
-        return results
-
-    def save(self) -> list[tuple[np.ndarray, dict[str, Any]]]:
-        return [(np.array(x), _state.capture_layers(env)) for x, env in zip(self.actions, self.envs, strict=True)]
-
-    def play_again(self, seeds: list[int], episodes: list[np.ndarray]) -> np.ndarray:
-        """The observations that the episodes reach, with NaN for one that ends too soon, having ignored its seed."""
-        obs = self.reset(np.arange(len(seeds)), seeds)
-        for i, episode in enumerate(episodes):
-            for action in episode:
-                obs[i], _, terminated, truncated = self.step_one(i, action)
-                if terminated or truncated:
-                    obs[i] = np.nan
-                    break
-        return obs
-
-    def restore_layers(self, states: list[dict[str, Any]]) -> None:
-        for env, saved in zip(self.envs, states, strict=True):
-            _state.restore_layers(env, saved)
-
-    def set_flags(self, flags: dict[str, Any]) -> None:
-        vars(self.make.keywords["args"]).update(flags)
-
-    def render(self) -> list[Any]:
-        return [env.render() for env in self.envs[:1]]
-
-    def close(self) -> None:
-        super().close()
-        Share.alive -= len(self.envs)
-        self.envs = []
-
-
-def seconds_per_step(make: Make) -> float:
-    """The quickest of a few steps, on an env that is then thrown away, and with the global generators put back."""
-    generators = random.getstate(), np.random.get_state()
-    times = []
-    with closing(Share(make, 1)) as share:
-        space = share.envs[0].action_space
-        if not (isinstance(space, gym.spaces.Box) and share.space.is_np_flattenable):  # refused later
-            return 0
-        share.reset(np.arange(1), [0])
-        for _ in range(3):
-            began = time.perf_counter()
-            _, _, terminated, truncated = share.step(
-                as_actions(np.zeros((1, *space.shape)).clip(space.low, space.high), space)
-            )
-            times.append(time.perf_counter() - began)
-            if terminated[0] or truncated[0]:
-                break
-    random.setstate(generators[0])
-    np.random.set_state(generators[1])
-    return min(times)
 
 
 class Spread:
@@ -236,8 +43,6 @@ class Spread:
         return [row for part in self.team.map(method, inputs) for row in part]
 
     def step(self, actions: np.ndarray) -> Any:
-        if not self.team.workers:
-            return self.team.first.step(actions)
         if vars(self.args) != self.flags:  # a wrapper may read a flag that is on a schedule
             self.flags = dict(vars(self.args))
             self.team.map(Share.set_flags, [(self.flags,)] * (len(self.bounds) - 1))
@@ -264,6 +69,7 @@ class GymnasiumBridge(HostBridge):
         super().__init__(spread.bounds[-1], obs_size, task.action_space, stream, restarts, **setup)
         self.metadata["render_fps"] = task.fps
         self.spread = spread
+        self.stepper = spread if spread.team.workers else spread.team.first
         self.layers: list[dict[str, Any]] = [{}] * self.num_envs  # the wrappers' own state, as last saved
         self.unplayed: dict[int, int] = {}  # the seed of each env that has not been stepped since its reset
 
@@ -276,7 +82,7 @@ class GymnasiumBridge(HostBridge):
 
     def _advance(self, actions: np.ndarray) -> Step:
         self.unplayed = {}
-        return self.spread.step(as_actions(actions, self.single_action_space))
+        return self.stepper.step(as_actions(actions, self.single_action_space))
 
     def _report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
         for i, (score, length, found) in zip(ids, self.spread.of_some(Share.results, ids), strict=True):

@@ -140,4 +140,6 @@ def make(env_id: str, render_mode: str | None = None, args: Any = None) -> gym.E
     options = dict(args.env_kwargs)
     require("max_episode_steps" not in options, "--env-kwargs cannot set the time limit; give --max-episode-steps")
     env: Any = _bare(env_id, render_mode, options)
+    if type(env) is gym.wrappers.OrderEnforcing:  # a bridge always resets first, and each layer costs time at each step
+        env = env.env
     return _limited(env if _is_trusted(env) else Checked(env), args.max_episode_steps)

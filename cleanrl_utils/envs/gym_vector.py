@@ -14,7 +14,8 @@ from gymnasium.vector import VectorEnv
 from cleanrl_utils import compat, export, machine, pools
 from cleanrl_utils.envs import _names, _stock, finite_bounds, gym_task
 from cleanrl_utils.envs._envpool import EnvPoolBridge
-from cleanrl_utils.envs._gymnasium import Description, GymnasiumBridge, Make, Share, Spread, completed, seconds_per_step
+from cleanrl_utils.envs._gymnasium import GymnasiumBridge, Spread
+from cleanrl_utils.envs._share import Description, Make, Share, completed, seconds_per_step
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError, require
 

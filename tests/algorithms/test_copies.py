@@ -10,7 +10,7 @@ import pytest
 import torch
 from copies import GYMNASIUM, PLAYGROUND, TORCH, new_flag, wrapping
 from helpers import ROOT, evaluate, only_run, read_json, resume, same_weights, scalars, stopping, weights
-from scripts import TINY, launcher, load
+from scripts import TINY, launcher, load, quick_but
 
 from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError
@@ -168,7 +168,7 @@ def test_added_state_and_a_flag_that_the_loop_changes_survive_resuming(name, cop
     torch.testing.assert_close(after["adam"].state_dict()["state"], before["adam"].state_dict()["state"])
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", quick_but("ppo_playground_jax", "fasttd3_multitask", "fasttd3_playground"))
 def test_a_flag_on_a_schedule_takes_effect_without_compiling_each_time(name, copy_of, tmp_path, monkeypatch, capsys):
     """Torch traces as usual, but generates no code, which would take a minute. The tutorial's test does generate it."""
     compile = torch.compile

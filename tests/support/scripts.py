@@ -10,6 +10,7 @@ import fasttd3_helpers
 import helpers
 import numpy as np
 import playground_helpers as playground
+import pytest
 
 FIXTURES = helpers.ROOT / "tests/format_1"
 PPO = f"{helpers.TINY} --env-id Pendulum-v1 --max-episode-steps 10 --hidden-size 8 --checkpoint-interval 32"
@@ -34,6 +35,11 @@ TINY = {
         "--max-episode-steps 10 --eval-episodes 2 --checkpoint-interval 32"
     ),
 }
+
+
+def quick_but(*slow):
+    """Every script as a test's parameter. Those that the test takes half a minute to compile are marked slow."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in TINY]
 
 
 def load(name):
