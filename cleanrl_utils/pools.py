@@ -19,6 +19,7 @@ _UNFAITHFUL = {  # the start of an id: how EnvPool 1.2.5 differs
     "dm_control/finger-": "its MuJoCo 3.6 gives the finger far softer contacts than 4.2 does",
     "dm_control/cartpole-two_poles": "the upper poles start with a tenth of the spread",
     "dm_control/cartpole-three_poles": "the same",
+    "playground/PandaPickCube": "its first observation has the hand's and the box's poses, where MJX's has zeros",
 }
 
 

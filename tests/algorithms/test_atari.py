@@ -147,6 +147,7 @@ def test_filming_changes_nothing_and_the_video_is_in_colour(finished, tmp_path):
     assert abs(frames[-1] - frames[0]).max() > 40
 
 
+@pytest.mark.slow
 def test_eager_training_matches_compiled(tmp_path, monkeypatch):
     """With a smooth activation: rounding can flip a ReLU whose input is next to 0, and Adam then magnifies that."""
     monkeypatch.setattr(atari.nn, "relu", jax.nn.silu)

@@ -88,6 +88,7 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_one_seed_shards_over_two_devices_without_torch_and_resumes_on_one(tmp_path, capsys):
     done = python(
         "-c",
@@ -105,6 +106,7 @@ def test_one_seed_shards_over_two_devices_without_torch_and_resumes_on_one(tmp_p
     assert "number of devices has changed" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @each_script
 def test_compiled_training_matches_eager(script, tmp_path):
     flags = "--eval-episodes 0 --total-timesteps 264" if script is sac else "--eval-episodes 0 --total-timesteps 120"

@@ -72,7 +72,7 @@ def test_the_scripts_differ_only_by_rpo():
     assert [
         line
         for line in changed
-        if not re.search("alpha|mean_noise|NotRequired|ALGORITHM|total_timesteps: ", line, re.I)
+        if not re.search("alpha|mean_noise|from typing|ALGORITHM|total_timesteps: ", line, re.I)
     ] == []
     assert 0 < len(changed) < 20
 
