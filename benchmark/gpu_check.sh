@@ -1,3 +1,13 @@
 #!/usr/bin/env bash
-# Check and time every installed script on this machine's GPU, within ten minutes. See --help for the options.
-exec "${PYTHON:-python}" "$(dirname "$0")/gpu_check.py" "$@"
+# Work through the queue of GPU measurements for --minutes N. See --help for the options.
+# On a host without a network, begin with `--offline DIR`, the folder that `--pack DIR` wrote elsewhere.
+set -euo pipefail
+python=${PYTHON:-python}
+root=$(cd "$(dirname "$0")/.." && pwd)
+if [ "${1:-}" = --offline ]; then
+    pack=$(cd "${2:?--offline needs the folder that --pack wrote}" && pwd)
+    shift 2
+    site=$("$python" "$root/benchmark/gpu/pack.py" "$pack")
+    export PYTHONPATH="$root:$site${PYTHONPATH:+:$PYTHONPATH}" GPU_CHECK_PACK=$pack
+fi
+exec "$python" "$root/benchmark/gpu_check.py" "$@"

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from drawing import score_tables, speed_tables
+from drawing import gpu_tables, score_tables, speed_tables
 from drawing.task_table import task_table
 
 from cleanrl_utils import cli, storage
@@ -35,8 +35,9 @@ def markdown(table: list[list[str]]) -> str:
 def pages(root: Path) -> dict[Path, str]:
     """Each page as it should be."""
     made = score_tables.tables(root / "benchmark/results") | speed_tables.tables(root / "benchmark/results")
+    made |= gpu_tables.tables(root)
     tables = {name: markdown(table) for name, table in made.items()} | {"playground_tasks": task_table()}
-    texts = {path: path.read_text() for path in sorted(root.glob("docs/*.md"))}
+    texts = {path: path.read_text() for path in [root / "README.md", *sorted(root.glob("docs/*.md"))]}
     odd = {name for text in texts.values() for name in MARKED.findall(text)} ^ tables.keys()
     require(not odd, f"these have a table or a marker in docs/, but not both: {', '.join(sorted(odd))}")
     for path, text in texts.items():

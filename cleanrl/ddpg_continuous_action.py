@@ -55,6 +55,7 @@ class Args:
     wandb_entity: str | None = None  # the W&B team or user
     cuda: bool = True  # learn on a GPU if there is one
     compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
+    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
     torch_deterministic: bool = True  # make cuDNN deterministic
 
     env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor

@@ -60,6 +60,7 @@ class Args:
     wandb_entity: str | None = None  # the W&B team or user
     cuda: bool = True  # learn on a GPU if there is one
     compile: bool = True  # compile acting and the update; turn off to use a debugger
+    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
 
     env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
@@ -106,11 +107,12 @@ Params = dict[str, Any]  # a Flax module's variables
 class MLP(nn.Module):
     hidden: int
     outputs: int
+    bf16: bool = False  # for the product between the hidden layers; its weights stay float32
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         x = nn.relu(nn.Dense(self.hidden)(x))
-        x = nn.relu(nn.Dense(self.hidden)(x))
+        x = nn.relu(nn.Dense(self.hidden, dtype=jnp.bfloat16 if self.bf16 else None)(x))
         return nn.Dense(self.outputs)(x)
 
 
@@ -121,12 +123,12 @@ class Bounds(NamedTuple):
 
 def choose_actions(actor: Params, bounds: Bounds, obs: Array, args: Args) -> Array:
     """The actor: raw observation to an action within the bounds."""
-    outputs: Any = MLP(args.hidden_size, len(bounds.scale)).apply(actor, obs)
+    outputs: Any = MLP(args.hidden_size, len(bounds.scale), args.bf16).apply(actor, obs)
     return bounds.centre + bounds.scale * jnp.tanh(outputs)
 
 
 def action_values(critic: Params, obs: Array, actions: Array, args: Args) -> Array:
-    outputs: Any = MLP(args.hidden_size, 1).apply(critic, jnp.concatenate([obs, actions], axis=-1))
+    outputs: Any = MLP(args.hidden_size, 1, args.bf16).apply(critic, jnp.concatenate([obs, actions], axis=-1))
     return outputs.squeeze(-1)
 
 

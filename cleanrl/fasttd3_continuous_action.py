@@ -71,6 +71,8 @@ class Args:
     )
     amp: bool = True  # mixed precision on a GPU
     amp_dtype: Literal["bf16", "fp16"] = "bf16"  # fp16 adds loss scaling
+    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
+    overlap: bool = field(default=False, kw_only=True)  # step the envs beside the updates, which then lag by a step
     torch_deterministic: bool = True  # make cuDNN deterministic
     measure_burnin: flags.Natural = 3  # iterations of learning before `speed` is timed
 
@@ -497,15 +499,16 @@ class Explorer:
             self.replay.newest("ended").fill_(True)
             self.returns.zero_()
 
-    def step(self) -> dict[str, Any]:
-        """Returns the envs' `info`."""
+    def choose(self) -> Tensor:
         noise = self.noise_scales * torch.randn_like(self.replay.newest("actions"))
-        actions = act(self.agent.policy, self.obs, noise, self.args)
-        obs, rewards, terminated, truncated, info = self.envs.step(self.bounds(actions))
+        self.actions = act(self.agent.policy, self.obs, noise, self.args)
+        return self.bounds(self.actions)
+
+    def store(self, obs: Tensor, rewards: Tensor, terminated: Tensor, truncated: Tensor, info: dict[str, Any]) -> None:
         ended = terminated | truncated
         next_obs = last_observations(obs, info)
         self.replay.add(
-            obs=self.obs, actions=actions, rewards=rewards, terminated=terminated, ended=ended, next_obs=next_obs
+            obs=self.obs, actions=self.actions, rewards=rewards, terminated=terminated, ended=ended, next_obs=next_obs
         )
         self.obs = obs
         self.noise_scales.copy_(torch.where(ended[:, None], self.draw_noise_scales(), self.noise_scales))
@@ -513,7 +516,9 @@ class Explorer:
             returns = self.args.gamma * self.returns + rewards
             self.agent.reward_scaler.update(returns)
             self.returns.copy_(torch.where(ended, 0, returns))
-        return info
+
+    def step(self) -> None:
+        self.store(*self.envs.step(self.choose()))
 
 
 def train(args: Args) -> Path | None:
@@ -553,15 +558,15 @@ def train(args: Args) -> Path | None:
             explorer.step()
         for progress in run.iterations(args.save_interval):  # on a GPU, only logging waits for a result
             learning = run.iteration > args.learning_starts
-            run.record(explorer.step())
             critic_adam.lr.fill_(cosine(args.critic_learning_rate, args.critic_learning_rate_end, progress))
             actor_adam.lr.fill_(cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress))
-            for _ in range(args.num_updates if learning and replay.written >= args.num_steps else 0):
-                batch = sample(agent, replay, args)
-                metrics |= update_critics(agent, critic_adam, batch, torch.randn_like(batch["actions"]), args)
-                counts["updates"] += 1
-                if counts["updates"] % args.policy_frequency == 0:
-                    metrics |= update_actor(agent, actor_adam, batch, args)
+            with run.stepping(explorer.choose(), explorer.store):  # with --overlap, the step runs beside this block
+                for _ in range(args.num_updates if learning and replay.written >= args.num_steps else 0):
+                    batch = sample(agent, replay, args)
+                    metrics |= update_critics(agent, critic_adam, batch, torch.randn_like(batch["actions"]), args)
+                    counts["updates"] += 1
+                    if counts["updates"] % args.policy_frequency == 0:
+                        metrics |= update_actor(agent, actor_adam, batch, args)
             metrics |= run.rate_since(args.learning_starts + args.measure_burnin)
             if run.due(100, or_last=True):
                 rates = {"critic_lr": critic_adam.lr, "actor_lr": actor_adam.lr}

@@ -179,7 +179,8 @@ class Batch(TypedDict):
 
 
 def log_probability(logits: Array, actions: Array) -> Array:
-    return jnp.take_along_axis(nn.log_softmax(logits), actions[:, None], axis=1).squeeze(1)
+    chosen = nn.one_hot(actions, logits.shape[-1], dtype=bool)  # an index's gradient is a scatter, serial on a GPU
+    return jnp.where(chosen, nn.log_softmax(logits), 0).sum(-1)
 
 
 def compute_loss(params: Any, batch: Batch, network: Any, args: Args) -> tuple[Array, dict[str, Array]]:

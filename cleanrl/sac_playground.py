@@ -14,7 +14,7 @@ import math
 import sys
 from contextlib import closing
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
@@ -58,6 +58,7 @@ class Args:
     wandb_entity: str | None = None  # the W&B team or user
     cuda: bool = True  # use a GPU if there is one
     compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
+    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
     torch_deterministic: bool = True  # make cuDNN deterministic
 
     env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task

@@ -121,6 +121,8 @@ def parse_args(
         f"{source} {folder} was written by another script ({config['script']}); use that one",
     )
     adjustable = ADJUSTABLE | {"total_timesteps"}
+    if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
+        adjustable.add("bf16")
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps"}
         saved |= {

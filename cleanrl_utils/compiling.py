@@ -12,7 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch.utils._pytree import tree_map_only
 
-from cleanrl_utils import machine
+from cleanrl_utils import _inductor, console, machine
 from cleanrl_utils._watch import Watch, is_plain
 
 P = ParamSpec("P")
@@ -30,20 +30,22 @@ class _Version:
         self.function = function
         self.small = small
         self.cuda_graph = graph and _settings["cuda"]
-        self.mode = _settings["mode"] if self.cuda_graph else None
+        self.mode = _settings["mode"] if self.cuda_graph else "default" if _settings["cuda"] else None
         self.watch: Watch | None = Watch(function, inputs, arrays=small)
         self.plain = {i: x for i, x in enumerate(inputs) if is_plain(x)}
         self.compilations = int(small)  # the first of a small function is not seen below
+        _inductor.set_up()
         if small:
             self.call = machine.compile_torch_once(function)
         else:
-            self.call = machine.compile_torch(function, self.cuda_graph, _settings["mode"])
+            self.call = _inductor.compile_graph(function, self.mode, _settings["bf16"])
         self.counts = torch._dynamo.utils.counters["frames"]
 
     def run(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         if self.watch and (keywords or (self.plain and self.has_changed(inputs)) or self.watch.changed() is not None):
             self.watch = None
-            self.call = torch.compile(self.function, mode=self.mode)  # it makes a number that changes an input
+            # With dynamic=None, torch makes a number that changes an input.
+            self.call = _inductor.compile_graph(self.function, self.mode, _settings["bf16"], dynamic=None)
         if self.watch and self.small:
             return self.call(*inputs)
         before = self.counts["total"]
@@ -82,9 +84,11 @@ def compiled(graph: bool = True, small: bool = False) -> Callable[[Callable[P, R
         def call(*inputs: P.args, **keywords: P.kwargs) -> R:
             if torch.compiler.is_compiling() or not _settings:
                 return function(*inputs, **keywords)
-            if function not in _versions:
+            if function in _versions:
+                return _versions[function].run(inputs, keywords)
+            with console._compiling(function.__name__), machine._without_collection():
                 _versions[function] = _Version(function, inputs, graph, small)
-            return _versions[function].run(inputs, keywords)
+                return _versions[function].run(inputs, keywords)
 
         return call
 
@@ -92,8 +96,8 @@ def compiled(graph: bool = True, small: bool = False) -> Callable[[Callable[P, R
 
 
 @contextmanager
-def _switched_on(cuda: bool, mode: str) -> Iterator[None]:
-    _settings.update(cuda=cuda, mode=mode)
+def _switched_on(cuda: bool, mode: str, bf16: bool = False) -> Iterator[None]:
+    _settings.update(cuda=cuda, mode=mode, bf16=bf16)
     try:
         yield
     finally:

@@ -1,8 +1,10 @@
-"""Printing that outlives its reader."""
+"""Printing that outlives its reader, and a line that shows a wait."""
 
 import errno
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -45,3 +47,30 @@ def survive_closed_output() -> None:
         stream = getattr(sys, name)
         if stream is not None and not isinstance(stream, _Forgiving):
             setattr(sys, name, _Forgiving(stream))
+
+
+@contextmanager
+def _compiling(name: str) -> Iterator[None]:
+    """If this takes over a second, say so: with a running clock on a terminal, and in a log file once at each end."""
+    began = time.monotonic()
+    done = threading.Event()
+    terminal = sys.stderr.isatty()
+
+    def show() -> None:
+        if done.wait(1):
+            return
+        if not terminal:
+            print(f"Compiling {name}...", file=sys.stderr, flush=True)
+        while terminal and not done.is_set():
+            print(f"\rCompiling {name}: {time.monotonic() - began:.0f} s", end="", file=sys.stderr, flush=True)
+            done.wait(1)
+        done.wait()
+        print("\r" * terminal + f"Compiling {name} took {time.monotonic() - began:.0f} s.", file=sys.stderr, flush=True)
+
+    clock = threading.Thread(target=show, daemon=True)
+    clock.start()
+    try:
+        yield
+    finally:
+        done.set()
+        clock.join()

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from cleanrl_utils import machine
+from cleanrl_utils import console, machine, processor
 from cleanrl_utils._watch import Watch
 from cleanrl_utils.errors import UserError, require
 
@@ -43,7 +43,9 @@ def devices(cuda: bool, **settings: Any) -> list[Any]:
 def set_up(args: Any, **settings: Any) -> list[Any]:
     """One call that makes the machine ready for a JAX script. Returns its devices."""
     machine._set_up(args)
-    return devices(args.cuda, **settings)
+    found = devices(args.cuda, **settings)
+    processor._settle_bf16(args, found[0].platform == "cpu")
+    return found
 
 
 class _Compiled:
@@ -64,6 +66,7 @@ class _Compiled:
             return self.function(*inputs, **self.fixed, args=live)
 
         self.call = self.transform(call)
+        self.called = False
         self.flags = vars(flags).copy()
         self.watch = Watch(self.function, (), arrays=True)
 
@@ -82,7 +85,11 @@ class _Compiled:
             self.compile()
             return self(*inputs)
         try:
-            return self.call(schedule, *inputs)
+            if self.called:
+                return self.call(schedule, *inputs)
+            self.called = True
+            with console._compiling(self.function.__name__), machine._without_collection():
+                return self.call(schedule, *inputs)
         except jax.errors.ConcretizationTypeError as error:
             if not schedule:
                 raise

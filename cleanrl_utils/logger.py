@@ -66,6 +66,8 @@ class Logger:
         saved: Any = checkpoint["log"] if checkpoint else fresh
         step = checkpoint["step"] if checkpoint else 0
         self.total_steps = total_steps
+        self.unsent: dict[str, list[float]] = {}  # by tag, of the episodes that W&B has not had
+        self.last_episode = step
         self.bar: tqdm | None = None
         self.returns: deque[float] = deque(saved["returns"], maxlen=100)
         self.started, self.last_line = time.monotonic() - saved["seconds"], -math.inf
@@ -106,15 +108,27 @@ class Logger:
         return statistics.fmean(self.returns) if self.returns else None
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        self._write(step, summary={"value": [{"tag": tag, "simple_value": float(x)} for tag, x in values.items()]})
+        self._write_scalars(step, values)
         if self.wandb:
-            self.wandb.log({**values, "global_step": step})
+            self._mirror(step, values)
+
+    def _write_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._write(step, summary={"value": [{"tag": tag, "simple_value": float(x)} for tag, x in values.items()]})
+
+    def _mirror(self, step: int, values: Mapping[str, float]) -> None:
+        """One row for W&B, with the mean of the episodes since the last. A row takes half a millisecond to send."""
+        means = {tag: statistics.fmean(numbers) for tag, numbers in self.unsent.items()}
+        self.unsent.clear()
+        self.wandb.log({**means, **values, "global_step": step})
 
     def episode(self, step: int, episodic_return: float, length: int, more: Mapping[str, float] | None = None) -> None:
         self.returns.append(episodic_return)
-        self.scalars(
-            step, {"charts/episodic_return": episodic_return, "charts/episodic_length": length, **(more or {})}
-        )
+        values = {"charts/episodic_return": episodic_return, "charts/episodic_length": length, **(more or {})}
+        self._write_scalars(step, values)
+        if self.wandb:
+            self.last_episode = step
+            for tag, value in values.items():
+                self.unsent.setdefault(tag, []).append(value)
 
     def progress(self, step: int) -> None:
         """Move the bar on a terminal. In a log file, print a plain line now and then."""
@@ -144,4 +158,6 @@ class Logger:
         if self.bar is not None:
             self.bar.close()
         if self.wandb:
+            if self.unsent:
+                self._mirror(self.last_episode, {})
             self.wandb.finish(exit_code=int(sys.exc_info()[0] is not None))

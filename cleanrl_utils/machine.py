@@ -1,6 +1,7 @@
 """Machine set-up: cores, memory, the compiler and its cache, and the GL backend. A user's variables always win."""
 
 import functools
+import gc
 import importlib
 import os
 import random
@@ -21,11 +22,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def cores() -> int:
-    """How many threads this process should keep busy: OMP_NUM_THREADS if set, else the cores that it may run on."""
+    """How many threads this process should keep busy: OMP_NUM_THREADS if set, else the cores that it may run on.
+
+    torchrun's processes share those cores. It sets OMP_NUM_THREADS=1 for them by itself, so there 1 is no choice.
+    """
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if "TORCHELASTIC_RUN_ID" in os.environ else 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
-    if limit.isdigit() and int(limit) > 0:
+    if limit.isdigit() and int(limit) > (sharing > 1):
         return int(limit)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, allowed // sharing)
 
 
 @contextmanager
@@ -80,6 +86,18 @@ def require_memory(size: int, what: str, flags: str, gpu: int | None = None) -> 
 
 
 @contextmanager
+def _without_collection() -> Iterator[None]:
+    """Around importing or compiling, which make a million lasting objects that Python would keep searching."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextmanager
 def hiding(module: str) -> Iterator[None]:
     """Around the import of a library that would load `module` just because it is installed."""
     hide = module not in sys.modules
@@ -124,28 +142,14 @@ def cache_dir(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleanrl-fast", name)
 
 
-def _set_up_compiler() -> None:
-    cache = cache_dir("torch")
-    with suppress(OSError):  # with a read-only home, torch falls back on the temporary folder
-        cache.mkdir(parents=True, exist_ok=True)
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # each worker process would hold its own torch
-
-    import torch._dynamo
-
-    torch._dynamo.config.trace_autograd_ops = True
-    torch._dynamo.config.enable_aot_compile = True  # off by default in torch 2.11
-
-
 def compile_torch(function: F, cuda: bool, mode: str = "reduce-overhead") -> F:
     """Compile `function`, with any `torch.autograd.grad` in it, as one graph that is kept on disk between runs.
 
     `mode` applies on a GPU, where "reduce-overhead" replays the graph as a CUDA graph.
     """
-    import torch
+    from cleanrl_utils import _inductor
 
-    _set_up_compiler()
-    return cast(F, torch.compile(function, dynamic=False, mode=mode if cuda else None))
+    return cast(F, _inductor.compile_graph(function, mode if cuda else None))
 
 
 def compile_torch_once(function: F) -> F:
@@ -154,24 +158,14 @@ def compile_torch_once(function: F) -> F:
     torch.compile's checks on each call cost more than a small network does. Later calls must pass tensors of the
     same shapes and the same modules, and only tensors' contents may change: any Python value is frozen.
     """
-    import torch
+    from cleanrl_utils import _inductor
 
-    _set_up_compiler()
     compiled: Any = None
 
     def call(*args: Any) -> Any:
         nonlocal compiled
         if compiled is None:
-            options: Any = {"post_grad_fusion_options": {"decompose_mm_pass": {}}}  # one row needs no BLAS call
-            options["cpp.threads"] = 1  # a second would spin afterwards, on a core that the simulator needs
-            traced: Any = torch.compile(function, dynamic=False, fullgraph=True, options=options)
-            try:
-                compiled = traced.aot_compile((args, {}))
-                compiled.disable_guard_check()
-            except (RuntimeError, AttributeError) as error:  # an edited function may need a graph break
-                reason = str(error).partition("\n")[0][:100]
-                print(f"{function.__name__} is not one graph ({reason}): slower.", file=sys.stderr)
-                compiled = torch.compile(function, dynamic=False)
+            compiled = _inductor.compile_unchecked(function, args)
         return compiled(*args)
 
     return cast(F, call)

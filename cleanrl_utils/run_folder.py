@@ -20,7 +20,7 @@ from typing import Any
 
 import filelock
 
-from cleanrl_utils import _scripts, _stop, storage
+from cleanrl_utils import _scripts, _stop, processor, storage
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.logger import Logger
 
@@ -147,6 +147,7 @@ def _describe(algorithm: str, script: Path) -> dict[str, Any]:
         "run_key": os.environ.get("CLEANRL_RUN_KEY"),
         "tags": [tag.strip() for tag in os.environ.get("WANDB_TAGS", "").split(",") if tag.strip()],
         "versions": versions,
+        "processor": processor.name(),
         "git_commit": (commit or "").strip() or None,
     }
 

@@ -1,11 +1,12 @@
 """One call that makes the machine ready for a torch script."""
 
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 
-from cleanrl_utils import distributed, export, machine
+from cleanrl_utils import distributed, export, machine, processor
 
 
 def set_up(args: Any, work: int | None = None, hashed_seed: bool = False, tf32: bool = False) -> torch.device:
@@ -18,6 +19,10 @@ def set_up(args: Any, work: int | None = None, hashed_seed: bool = False, tf32: 
     if args.export_onnx:
         export.require_onnx()
     device = distributed.choose_device(args.cuda, getattr(args, "device_rank", 0))
+    if getattr(args, "bf16", False):
+        processor._settle_bf16(args, device.type == "cpu", args.compile and machine.can_compile())
+    if device.type == "cuda" and work is not None and work < 32768 and not args.evaluate:
+        print("With networks and batches this small, the CPU may be faster: try --no-cuda.", file=sys.stderr)
     torch.set_num_threads(machine.cores() if work is None else max(1, min(machine.cores(), work // 32768)))
     torch.set_float32_matmul_precision("high" if tf32 and device.type == "cuda" else "highest")
     torch.backends.cudnn.deterministic = args.torch_deterministic

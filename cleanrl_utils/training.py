@@ -6,15 +6,15 @@ import math
 import shutil
 import statistics
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from cleanrl_utils import _episode_log, _state, compat, machine, replay, run_folder
+from cleanrl_utils import _episode_log, _overlap, _state, compat, machine, replay, run_folder
 from cleanrl_utils.errors import EnvError, require
 from cleanrl_utils.evaluation import Scores
 
@@ -58,6 +58,7 @@ class Run:
         self._scores: Scores | None = None
         self._stack = ExitStack()
         self._started = False
+        self._simulator_thread: Any = None
         self._open: Any = None  # the folder's own `Run`, in the process that has the folder
 
     # What a script calls
@@ -79,6 +80,23 @@ class Run:
             if info:
                 self._episodes.add(self.step, info)
             self.step += math.prod(info["_episode"].shape) if "_episode" in info else self._width
+
+    @contextmanager
+    def stepping(self, actions: Any, store: Callable[..., None]) -> Iterator[None]:
+        """Step the envs, `record` that, and call `store(obs, rewards, terminated, truncated, info)`.
+
+        All this comes before the block. With --overlap the step runs beside the block and is stored after it, so the
+        updates lag by exactly one step, on any machine.
+        """
+        late = getattr(self.args, "overlap", False)
+        with _overlap.beside(self._simulator_thread, self._envs.step, actions) as result:
+            if late:
+                yield
+            outcome = result()
+        self.record(outcome[-1])
+        store(*outcome)
+        if not late:
+            yield
 
     def due(self, interval: int, or_last: bool = False) -> bool:
         """Whether this iteration has passed a multiple of `interval`. The last one is due only if `or_last`."""
@@ -165,7 +183,10 @@ class Run:
                 from cleanrl_utils import compiling
 
                 mode = getattr(self.args, "compile_mode", "reduce-overhead")
-                self._stack.enter_context(compiling._switched_on(self._device.type == "cuda", mode))
+                bf16 = getattr(self.args, "bf16", False)
+                self._stack.enter_context(compiling._switched_on(self._device.type == "cuda", mode, bf16))
+            if getattr(self.args, "overlap", False) and _overlap.is_possible(self._envs, self._device):
+                self._simulator_thread = self._stack.enter_context(_overlap.second_thread())
             stack = self._stack.pop_all()
         self._stack = stack
         return self
@@ -208,6 +229,10 @@ class Run:
             return
         self._started = True
         setup = self._setup | {"device": str(self._setup["device"]), "compiled": self._compiled}
+        if hasattr(self.args, "bf16") and setup["device"].lower().startswith(("cpu", "tfrt_cpu")):
+            setup["precision"] = "bf16" if self.args.bf16 else "fp32"
+        if getattr(self.args, "overlap", False):
+            setup["simulator_thread"] = self._simulator_thread is not None
         if self._envs:
             setup |= self._envs.metadata.get("setup", {"backend": type(self._envs.unwrapped).__name__})
         for buffer in self.state.values():

@@ -23,8 +23,8 @@ GPU = torch.cuda.is_available()
 MODES = ["default", "reduce-overhead", "max-autotune"] if GPU else ["default"]
 
 
-def settings(env_id: str, *flags: str) -> tuple[fasttd3.Args, torch.device]:
-    args = fasttd3.parse_args(["--env-id", env_id, *([] if GPU else ["--preset", "fast"]), *flags])
+def settings(*flags: str) -> tuple[fasttd3.Args, torch.device]:
+    args = fasttd3.parse_args([*([] if GPU else ["--preset", "fast"]), *flags])
     return args, torch_setup.set_up(args, hashed_seed=True, tf32=True)
 
 
@@ -104,11 +104,18 @@ def memory_per_announced_byte(learner: Parts) -> float:
     return (peak - before) / replay.bytes
 
 
-def learner_speed(env_id: str, rounds: int, output: Path) -> None:
+def compiled_learners(flags: list[str], modes: list[str]) -> dict[str, Parts]:
+    """An eager learner and one for each of torch.compile's `modes`, each past its first iterations."""
     learners = {}
-    for mode in ["eager", *MODES]:
-        args, device = settings(env_id, *(["--no-compile"] if mode == "eager" else ["--compile-mode", mode]))
-        learners[mode] = Parts(args, device)
+    for mode in ["eager", *modes]:
+        learners[mode] = Parts(*settings(*flags, *(["--no-compile"] if mode == "eager" else ["--compile-mode", mode])))
+        with learners[mode].compiling():
+            seconds(learners[mode].iterate, 4)
+    return learners
+
+
+def compare(learners: dict[str, Parts], rounds: int) -> list[dict[str, Any]]:
+    args = learners["eager"].args
     with FlopCounterMode(display=False) as counter:
         for _ in range(args.policy_frequency):
             learners["eager"].update(learners["eager"].sample())
@@ -120,14 +127,19 @@ def learner_speed(env_id: str, rounds: int, output: Path) -> None:
         rows.append({"mode": mode, **row, "steps_per_second": round(1e3 * args.num_envs / row["iteration_ms"])})
         rows[-1]["times_eager"] = round(rows[0]["iteration_ms"] / row["iteration_ms"], 2)
         rows[-1]["update_share_of_peak"] = round(1e3 * flops / row["update_ms"] / peak, 2)
-    name = torch.cuda.get_device_name() if GPU else "CPU"
-    write_table(rows, output / f"speed_fasttd3_{device.type}.csv", f"{env_id}, {name}, {peak / 1e9:,.0f} GFLOP/s")
+        rows[-1]["peak_gflops"] = round(peak / 1e9)
+    return rows
+
+
+def learner_speed(env_id: str, rounds: int, output: Path) -> None:
+    learners = compiled_learners(["--env-id", env_id], MODES)
+    write_table(compare(learners, rounds), output / f"speed_fasttd3_{'cuda' if GPU else 'cpu'}.csv", env_id)
     print(f"Peak memory grows by {memory_per_announced_byte(learners['eager']):.2f} times the announced replay size.")
 
 
 def wrapper_speed(env_id: str, rounds: int, output: Path) -> None:
     """The bridge's steps over one time limit, against the task's bare steps plus one reset per episode that ended."""
-    args, device = settings(env_id, "--env-backend", "jax")
+    args, device = settings("--env-id", env_id, "--env-backend", "jax")
     envs: Any = playground_vector.training_envs(fasttd3.make_env, args, fasttd3.Restarts(), device)
     import jax
 

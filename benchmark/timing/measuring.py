@@ -3,7 +3,10 @@
 import os
 import tempfile
 import time
+import timeit
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cleanrl_utils import machine, spreadsheet
+from cleanrl_utils import machine, processor, spreadsheet
 from cleanrl_utils.errors import require
 
 
@@ -30,27 +33,62 @@ def run_process(command: list[str], **variables: str) -> tuple[str, float]:
         return out.read(), peak / 1e6
 
 
+def logged(folder: Path, tag: str) -> list[Any]:
+    return EventAccumulator(str(folder), {"scalars": 0}).Reload().Scalars(tag)
+
+
 def logged_marks(folder: Path) -> list[tuple[float, int]]:
     """The (unix time, transitions so far) at which a run logged its speed."""
-    events = EventAccumulator(str(folder), {"scalars": 0}).Reload()
-    return [(event.wall_time, event.step) for event in events.Scalars("charts/SPS")]
+    return [(event.wall_time, event.step) for event in logged(folder, "charts/SPS")]
+
+
+def cpu_product_rates(bf16: bool = False) -> dict[str, float]:
+    """FLOP/s of square products on all cores, at its best size, for each library that a script could use."""
+    import numpy as np
+    import torch
+
+    torch.set_num_threads(machine.cores())
+    rates: dict[str, float] = {}
+    for size in (256, 512, 1024, 2048):
+        x = torch.randn(size, size, dtype=torch.bfloat16 if bf16 else torch.float32)
+        paths: dict[str, Callable[[], object]] = {"torch": partial(torch.mm, x, x)}
+        if not bf16:
+            paths["NumPy"] = partial(np.matmul, x.numpy(), x.numpy())
+        if torch.backends.mkldnn.is_available():
+            paths["oneDNN"] = partial(torch.ops.mkldnn._linear_pointwise, x, x, None, "none", [], "")
+        calls = max(1, (1024 // size) ** 3)
+        for name, product in paths.items():
+            seconds = min(timeit.repeat(product, number=calls, repeat=5)) / calls
+            rates[name] = max(rates.get(name, 0), 2 * size**3 / seconds)
+    return rates
 
 
 def peak_flops(gpu: bool = False) -> float:
-    """The best rate of torch's large square products: float32 on the CPU, and bfloat16 on a GPU."""
+    """The best rate of matrix products: float32 by any library on the CPU, and bfloat16 on a GPU."""
     import torch
     from torch.utils.benchmark import Timer
 
-    size, dtype = (8192, torch.bfloat16) if gpu else (2048, torch.float32)
-    x = torch.randn(size, size, dtype=dtype, device="cuda" if gpu else "cpu")
-    timer = Timer("x @ x", globals={"x": x}, num_threads=machine.cores())
-    return 2 * size**3 / min(timer.timeit(3).mean for _ in range(4))
+    if not gpu:
+        return max(cpu_product_rates().values())
+    x = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    return 2 * 8192**3 / min(Timer("x @ x", globals={"x": x}).timeit(3).mean for _ in range(4))
+
+
+def product_speed(env_id: str, rounds: int, output: Path) -> None:
+    rows = []
+    for bf16 in (False, True) if processor.has_bf16() else (False,):
+        timed = [cpu_product_rates(bf16) for _ in range(rounds)]
+        for name in timed[0]:
+            best = round(max(rates[name] for rates in timed) / 1e9)
+            rows.append({"library": name, "precision": "bf16" if bf16 else "fp32", "gflops": best})
+    write_table(rows, output / "speed_products.csv", "Matrix products")
 
 
 def write_table(rows: list[dict[str, Any]], path: Path, title: str) -> None:
-    """Save the rows as CSV, and print them."""
+    """Save the rows as CSV, each with the processor, and print them."""
+    host = processor.name(), machine.cores()
     path.parent.mkdir(parents=True, exist_ok=True)
-    spreadsheet.write_rows(path, [list(rows[0]), *(list(row.values()) for row in rows)])
+    spreadsheet.write_rows(path, [[*rows[0], "processor", "cores"], *([*row.values(), *host] for row in rows)])
     table = Table(*(name.replace("_", "\n") for name in rows[0]), title=title)
     for row in rows:
         table.add_row(*map(str, row.values()))

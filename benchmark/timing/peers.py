@@ -1,7 +1,8 @@
-"""What speed.py runs beside the scripts: a peer's PPO or DDPG, or the bare simulator, given a script's flags.
+"""What speed.py runs beside the scripts: a peer's learner, or the bare simulator, given a script's flags.
 
-    python benchmark/timing/peers.py sb3|sbx|simulator|sb3-ddpg|sbx-ddpg|sb3-atari SETTINGS_JSON
+    python benchmark/timing/peers.py simulator|LIBRARY[-ALGORITHM] SETTINGS_JSON
 
+LIBRARY is sb3 or sbx. ALGORITHM is ddpg, td3, sac or atari; without one it is PPO.
 The last line of output lists (unix time, transitions so far) at the end of each iteration.
 """
 
@@ -153,36 +154,33 @@ def run_atari_peer(library: str, args: SimpleNamespace) -> Marks:
     return timed_learning(model, args.total_timesteps)
 
 
-def run_ddpg_peer(library: str, args: SimpleNamespace) -> Marks:
-    """The library's TD3, with one critic and no noise on the target action."""
+def off_policy_model(library: str, algorithm: str, args: SimpleNamespace) -> Any:
+    """The library's SAC or TD3. DDPG is its TD3 with one critic and no noise on the target action."""
     from stable_baselines3.common.noise import NormalActionNoise
 
+    package = importlib.import_module("sbx" if library == "sbx" else "stable_baselines3")
     env = gym.wrappers.FlattenObservation(make_simulator(args))
+    settings = {name: getattr(args, name) for name in ("buffer_size", "learning_starts", "batch_size", "tau", "gamma")}
+    settings["train_freq"] = args.policy_frequency  # as in the scripts; SBX compiles these steps into one call
+    settings["gradient_steps"] = args.policy_frequency
+    settings["policy_kwargs"] = {"net_arch": [args.hidden_size] * 2, "n_critics": 1 if algorithm == "ddpg" else 2}
+    if algorithm == "sac":  # Stable-Baselines3 has one rate for all three optimisers
+        return package.SAC("MlpPolicy", env, args.policy_lr, seed=args.seed, device="cpu", **settings)
     ones = np.ones(env.action_space.shape or ())
-    model = importlib.import_module("sbx" if library == "sbx" else "stable_baselines3").TD3(
-        "MlpPolicy",
-        env,
-        learning_rate=args.learning_rate,
-        buffer_size=args.buffer_size,
-        learning_starts=args.learning_starts,
-        batch_size=args.batch_size,
-        tau=args.tau,
-        gamma=args.gamma,
-        train_freq=args.policy_frequency,  # as in the scripts; SBX compiles these steps into one call
-        gradient_steps=args.policy_frequency,
-        action_noise=NormalActionNoise(0 * ones, args.exploration_noise * ones),
-        policy_delay=args.policy_frequency,
-        target_policy_noise=0.0,
-        policy_kwargs={"net_arch": [args.hidden_size] * 2, "n_critics": 1},
-        seed=args.seed,
-        device="cpu",
-    )
-    return timed_learning(model, args.total_timesteps)
+    settings["action_noise"] = NormalActionNoise(0 * ones, args.exploration_noise * ones)
+    settings["policy_delay"] = args.policy_frequency
+    settings["target_policy_noise"] = args.policy_noise if algorithm == "td3" else 0.0
+    return package.TD3("MlpPolicy", env, args.learning_rate, seed=args.seed, device="cpu", **settings)
 
 
 if __name__ == "__main__":
     machine.choose_gl(video=False, window=False)
     name, settings = sys.argv[1], SimpleNamespace(**json.loads(sys.argv[2]))
     library, _, algorithm = name.partition("-")
-    peer = {"": run_peer, "ddpg": run_ddpg_peer, "atari": run_atari_peer}[algorithm]
-    print(json.dumps(run_simulator(settings) if name == "simulator" else peer(library, settings)))
+    if name == "simulator":
+        marks = run_simulator(settings)
+    elif algorithm in ("ddpg", "td3", "sac"):
+        marks = timed_learning(off_policy_model(library, algorithm, settings), settings.total_timesteps)
+    else:
+        marks = (run_atari_peer if algorithm == "atari" else run_peer)(library, settings)
+    print(json.dumps(marks))

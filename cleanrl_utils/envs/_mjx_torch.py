@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,30 +12,48 @@ import numpy as np
 import torch
 from jax import Array
 
-from cleanrl_utils import dlpack, playground
+from cleanrl_utils import console, dlpack, playground
 from cleanrl_utils.envs._host import Bridge
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.mjx import Episodes, MjxEnvs
 
 
 class Program:
-    """The two compiled calls. It holds no episodes or limits, so bridges can share it."""
+    """The compiled calls. It holds no episodes or limits, so bridges can share it.
+
+    States cross as plain lists of arrays: JAX would take MJX's own classes apart in Python, at every step.
+    """
 
     def __init__(self, sim: MjxEnvs) -> None:
         self.sim = sim
+        self.structure = jax.tree.structure(sim.shapes)
         self.restart = jax.jit(self._restart, donate_argnums=0)
+        self.take_spares = jax.jit(self._take_spares, donate_argnums=0)
         self.step = jax.jit(self._step, donate_argnums=0)
 
-    def _restart(self, envs: Episodes) -> tuple[Episodes, Array]:
-        envs = self.sim.restart(envs)
-        return envs, self.sim.observe(envs)
+    def listed(self, envs: Episodes) -> Episodes:
+        return envs._replace(states=jax.tree.leaves(envs.states), spares=jax.tree.leaves(envs.spares))
 
-    def _step(self, envs: Episodes, actions: Array, limits: Any) -> tuple[Episodes, tuple[Array, ...], dict[str, Any]]:
+    def whole(self, envs: Episodes) -> Episodes:
+        spares = self.structure.unflatten(envs.spares) if envs.spares else None
+        return envs._replace(states=self.structure.unflatten(envs.states), spares=spares)
+
+    def _restart(self, envs: Episodes) -> tuple[Episodes, Array]:
+        envs = self.sim.restart(self.whole(envs))
+        return self.listed(envs), self.sim.observe(envs)
+
+    def _take_spares(self, envs: Episodes, spares: list[Array]) -> tuple[Episodes, Array]:
+        envs = self.sim.take_spares(self.whole(envs._replace(spares=spares)))
+        return self.listed(envs._replace(spares=None)), self.sim.observe(envs)
+
+    def _step(self, envs: Episodes, actions: Array, limits: Any) -> tuple[Episodes, Array, dict[str, Any]]:
+        """The outcome is one array, since each crossing to torch costs time: [env, observation + 3]."""
         sim = copy.copy(self.sim)
         sim.usual_limits, sim.time_limit = limits
-        envs, step = sim.step(envs, actions.clip(-1, 1))
+        envs, step = sim.step(self.whole(envs), actions.clip(-1, 1))
         truncated = step["ended"] & ~step["terminated"]
-        return envs, (step["next_obs"], step["rewards"], step["terminated"], truncated), sim.info(envs, step)
+        outcome = jax.numpy.column_stack([step["next_obs"], step["rewards"], step["terminated"], truncated])
+        return self.listed(envs), outcome, sim.info(envs, step)
 
 
 class MjxBridge(Bridge):
@@ -51,6 +69,7 @@ class MjxBridge(Bridge):
         sim = program.sim
         self.program = program
         self.device = device
+        self.stepped = False
         self.jax_device = playground.jax_device(device.index)
         time_limit = sim.steps_per_episode(args)
         first, usual = restarts.limits(sim.count, time_limit)
@@ -61,8 +80,26 @@ class MjxBridge(Bridge):
         super().__init__(sim.count, observations, gym.spaces.Box(-1, 1, (sim.action_size,)), stream, **setup)
         self.metadata["actor_obs_size"] = sim.obs_size
 
+    @property
+    def envs(self) -> Episodes:
+        return self.program.whole(self.listed._replace(spares=self.spares))
+
+    @envs.setter
+    def envs(self, envs: Episodes) -> None:
+        self._hold(self.program.listed(envs))
+
+    def _hold(self, listed: Episodes) -> None:
+        self.spares = listed.spares  # a step does not need them, and every array that crosses costs time
+        self.listed = listed._replace(spares=[])
+
     def _take(self, envs: Episodes) -> torch.Tensor:
-        self.envs, obs = self.program.restart(jax.tree.map(lambda x: jax.numpy.array(x, device=self.jax_device), envs))
+        self.envs = jax.tree.map(lambda x: jax.numpy.array(x, device=self.jax_device), envs)
+        with console._compiling("the task's reset"):
+            return self._restart()
+
+    def _restart(self) -> torch.Tensor:
+        listed, obs = self.program.restart(self.listed._replace(spares=self.spares))
+        self._hold(listed)
         return dlpack.to_torch(obs, self.device)
 
     def _blank(self) -> Episodes:
@@ -73,16 +110,24 @@ class MjxBridge(Bridge):
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.program.sim.require_unchanged()
-        spares = self.envs.spares  # a step does not need them, and every array that crosses costs time
         argument = dlpack.to_argument(actions, self.jax_device)
-        envs, arrays, info = self.program.step(self.envs._replace(spares=None), argument, self.limits)
-        self.envs = envs._replace(spares=spares)
-        obs, rewards, terminated, truncated = (dlpack.to_torch(x, self.device) for x in arrays)
+        with nullcontext() if self.stepped else console._compiling("the task's step"):
+            self.listed, outcome, info = self.program.step(self.listed, argument, self.limits)
+        self.stepped = True
         self.steps += 1
-        if obs.is_cpu and not np.asarray(info["_final_obs"]).any():  # on a GPU, asking would mean waiting
+        if self.device.type != "cpu":  # asking whether an episode has ended would mean waiting for the GPU
+            columns = dlpack.to_torch(outcome, self.device)
+            last = {"final_obs": columns[:, :-3]}
+            return self._restart(), columns[:, -3], columns[:, -2] > 0, columns[:, -1] > 0, info | last
+        array = np.asarray(outcome)
+        parts = array[:, :-3].copy(), array[:, -3].copy(), array[:, -2] > 0, array[:, -1] > 0
+        obs, rewards, terminated, truncated = map(torch.from_numpy, parts)
+        if not (ended := parts[2] | parts[3]).any():
             return obs, rewards, terminated, truncated, {"overflows": info["overflows"]} if "overflows" in info else {}
-        self.envs, starts = self.program.restart(self.envs)
-        return dlpack.to_torch(starts, self.device), rewards, terminated, truncated, info | {"final_obs": obs}
+        if (ended & np.array(self.listed.used)).any():
+            return self._restart(), rewards, terminated, truncated, info | {"final_obs": obs}
+        self.listed, starts = self.program.take_spares(self.listed, self.spares)
+        return torch.from_numpy(np.array(starts)), rewards, terminated, truncated, info | {"final_obs": obs}
 
     def _save_episodes(self) -> dict[str, list[np.ndarray]]:
         return {name: [np.array(x) for x in jax.tree.leaves(part)] for name, part in self.envs._asdict().items()}

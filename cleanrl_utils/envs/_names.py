@@ -23,10 +23,12 @@ def whose(env_id: str, but: str = "") -> str:
     scripts = ""
     if env_id.startswith("MTBench-"):
         scripts = "fasttd3_multitask.py"
-    elif env_id.startswith(HUMANOID_BENCH + ISAAC):
+    elif env_id.startswith(HUMANOID_BENCH):
+        scripts = "fasttd3_continuous_action.py or flashsac_continuous_action.py"
+    elif env_id.startswith(ISAAC):
         scripts = "fasttd3_continuous_action.py"
     elif _PLAYGROUND.fullmatch(env_id):
-        scripts = "ppo_playground.py, sac_playground.py or fasttd3_playground.py"
+        scripts = "ppo_playground.py, sac_playground.py, flashsac_playground.py or fasttd3_playground.py"
     elif _is_atari(env_id):
         scripts = "ppo_atari_envpool_xla_jax.py"
     elif env_id.startswith("dm_control/") or ":" in env_id or env_id in gym.registry:

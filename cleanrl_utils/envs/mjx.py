@@ -46,7 +46,18 @@ def _fit_warp(task: Any, name: str, count: int) -> None:
     own_count = 8192 if name in locomotion.ALL_ENVS or name.startswith(("Leap", "PandaRobotiq")) else 1024
     for size in {"naconmax", "naccdmax"} & set(task._config.keys()):
         task._config[size] = math.ceil(task._config[size] / own_count) * (count + 8)
-    task._mjx_model = task.mjx_model.tree_replace({"opt._impl.warn_overflow": 0})  # `overflows` counts them
+    options = {"opt._impl.warn_overflow": 0}  # `overflows` counts them
+    modes = type(task.mjx_model.opt._impl.graph_mode)
+    if task.mjx_model.opt._impl.graph_mode == modes.WARP:  # which captures its CUDA graph again whenever a buffer moves
+        options["opt._impl.graph_mode"] = modes.WARP_STAGED
+    task._mjx_model = task.mjx_model.tree_replace(options)
+
+
+def _overflow_bits() -> int:
+    """Warp's flags for a buffer that was too small. Its others are for a solver's limits, and for NaN."""
+    from mujoco.mjx.third_party.mujoco_warp._src.types import OverflowType
+
+    return int(OverflowType.ALL & ~(OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS | OverflowType.BADQACC))
 
 
 def _with_model(env: Any, model: Any) -> Any:
@@ -159,16 +170,20 @@ class MjxEnvs:
             spares = self.like_a_start(self.reset(envs.models_key, subkey))
             return envs._replace(spares=spares, used=envs.used & False, key=key)
 
+        def swap(envs: Episodes) -> Episodes:
+            return self.take_spares(only_if(lambda envs: (envs.ended & envs.used).any(), draw, envs))
+
+        return only_if(lambda envs: envs.ended.any(), swap, envs)
+
+    def take_spares(self, envs: Episodes) -> Episodes:
+        """`restart`, when every env that has ended still has its spare."""
+
         def select(ended: Array, start: Any, state: Any) -> Any:
             chosen = jax.tree.map(lambda *x: jnp.where(ended, *x), *(s.replace(data=None) for s in (start, state)))
             return chosen.replace(data=state.data.where(ended, start.data))
 
-        def swap(envs: Episodes) -> Episodes:
-            envs = only_if(lambda envs: (envs.ended & envs.used).any(), draw, envs)
-            states = jax.vmap(select)(envs.ended, envs.spares, envs.states)
-            return envs._replace(states=states, used=envs.used | envs.ended, ended=envs.ended & False)
-
-        return only_if(lambda envs: envs.ended.any(), swap, envs)
+        states = jax.vmap(select)(envs.ended, envs.spares, envs.states)
+        return envs._replace(states=states, used=envs.used | envs.ended, ended=envs.ended & False)
 
     def step(self, envs: Episodes, actions: Array) -> tuple[Episodes, dict[str, Array]]:
         """The transition, with the true `next_obs`. A broken env is cut at its last good state, as by a time limit."""
@@ -202,7 +217,7 @@ class MjxEnvs:
         }
         info |= {"nonfinite": transitions["broken"], "_final_obs": transitions["ended"]}
         if self.backend == "warp":  # the envs that have lost contacts or constraints to its fixed buffers
-            info["overflows"] = jnp.count_nonzero(envs.states.data._impl.overflow & 0b11111)
+            info["overflows"] = jnp.count_nonzero(envs.states.data._impl.overflow & _overflow_bits())
         return info
 
     def pose(self, envs: Episodes) -> screen.Pose:

@@ -51,7 +51,8 @@ def test_one_env_restarts_alone_and_a_nan_state_is_replaced():
         own.envs.envs = own.envs.envs._replace(
             states=states.tree_replace({"data.qvel": states.data.qvel.at[1].set(np.nan)})
         )
-        info = own.step()
+        *outcome, info = own.envs.step(own.choose())
+        own.store(*outcome, info)
         assert own.replay.newest("ended").tolist() == info["nonfinite"].tolist() == [False, True, False, False]
         assert not own.replay.newest("terminated").any() and not info["_episode"].any()
         assert (own.obs == own.replay.newest("next_obs")).all(1).tolist() == [True, False, True, True]

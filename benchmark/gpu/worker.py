@@ -1,0 +1,52 @@
+"""One item's process: `python -m gpu.worker ITEM FOLDER CUDA`."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from cleanrl_utils import storage
+from gpu.items import ITEMS, Item
+
+
+class Job:
+    """What a measure is given."""
+
+    def __init__(self, item: Item, folder: Path, cuda: bool) -> None:
+        self.item = item
+        self.folder = folder
+        self.cuda = cuda
+        self.flags = f"{item.flags} {'' if cuda else item.tiny} --cuda {cuda}".split()
+        self.lengths = item.lengths if cuda else item.tiny_lengths or item.lengths
+
+    @property
+    def script(self) -> Any:
+        return importlib.import_module(f"cleanrl.{self.item.script}")
+
+    def train(self, runs: Path, more: str = "") -> Path:
+        folder = self.script.train(self.script.parse_args([*self.flags, "--runs-dir", str(runs), *more.split()]))
+        return Path(folder[0] if isinstance(folder, list) else folder)
+
+    def take_turn(self) -> float:
+        """Wait until no earlier item is running. Returns the seconds that are then left."""
+        (self.folder / "ready").touch()
+        return float(sys.stdin.readline())
+
+    def require_gpu(self, run: Path) -> None:
+        config = json.loads((run / "config.json").read_bytes())
+        devices = ", ".join(config[key] for key in ("device", "jax_device") if key in config)
+        if self.cuda and "cpu" in devices.lower():
+            raise RuntimeError(f"it ran on {devices}")
+
+
+def main(name: str, folder: Path, cuda: bool) -> None:
+    from gpu import checks, measures
+
+    item = ITEMS[name]
+    measure = getattr(checks, item.measure, None) or getattr(measures, item.measure)
+    storage.write_json(folder / "outcome.json", measure(Job(item, folder, cuda)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3] == "True")

@@ -1,0 +1,616 @@
+"""FlashSAC on MuJoCo Playground, with critics that see the privileged state: arxiv.org/abs/2604.04539
+
+SAC with distributional critics and residual networks. Batch norm and weights of fixed length keep the critics stable,
+rewards are scaled to fit their support, and each env holds its exploration noise for a random number of steps.
+
+    python cleanrl/flashsac_playground.py --env-id G1JoystickFlatTerrain    # the published sizes, for a GPU
+    python cleanrl/flashsac_playground.py --env-id CheetahRun --preset fast    # for a CPU
+
+Departures from the authors' code: an n-step window that a time limit cuts has its own discount; the reward scaler's
+return and the held noise restart with each env's episode; --amp is bfloat16; checkpoints hold everything; every
+episode starts afresh, task state included.
+"""
+
+import math
+import sys
+from contextlib import closing
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict
+
+import torch
+from gymnasium.vector import VectorEnv
+from torch import Tensor, nn
+
+from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils.compiling import compiled
+from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
+from cleanrl_utils.envs.limits import Restarts
+from cleanrl_utils.errors import require
+from cleanrl_utils.flags import Alias, Range
+from cleanrl_utils.replay import Ring
+from cleanrl_utils.training import Run
+
+ALGORITHM = "flashsac_playground"  # a run folder opens only in a script with the same value
+
+
+@dataclass
+class Args:
+    env_id: str = "G1JoystickFlatTerrain"  # a Playground task
+    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
+    total_timesteps: Annotated[flags.Steps, Alias("num_env_steps")] = 50_000_896  # transitions over all envs
+    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
+    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
+    runs_dir: str = "runs"  # where run folders are written
+    resume: str | None = None  # continue this run folder with its own flags
+    evaluate: str | None = None  # play this run folder's policy instead of training
+    render: bool = False  # with --evaluate, play in a window
+    eval_episodes: Annotated[flags.EpisodeCount, Alias("num_eval_episodes")] = 50  # 0 turns evaluation off
+    num_eval_envs: flags.EnvCount = 50  # evaluation envs stepped side by side
+    eval_interval: flags.Natural = 5_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 5_000_000  # transitions between checkpoints; 0 saves only on stopping
+    save_model: bool = True  # write the policy and the checkpoint
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    capture_video: bool = False  # film the first episode of each evaluation
+    export_onnx: bool = False  # write policy.onnx, from raw observation to action
+    track: bool = False  # mirror the log to Weights & Biases
+    wandb_project_name: str = "cleanRL"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    cuda: bool = True  # use a GPU if there is one
+    compile: Annotated[bool, Alias("use_compile")] = True  # compile what is marked @compiled; turn off to debug
+    amp: Annotated[bool, Alias("use_amp")] = True  # products in bfloat16, on a GPU
+    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
+    overlap: bool = False  # step the envs beside the updates, which then lag by a step
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
+    use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
+    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    num_envs: Annotated[flags.EnvCount, Alias("num_train_envs")] = 1024  # envs stepped side by side
+    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+
+    updates_per_interaction_step: flags.Positive = 2.0  # critic steps per step of the envs; it can be a fraction
+    batch_size: Annotated[flags.BatchSize, Alias("sample_batch_size")] = 2048  # samples per update
+    buffer_size: Annotated[flags.Steps, Alias("buffer_max_length")] = 10_000_000  # transitions kept, over all envs
+    learning_starts: Annotated[flags.Natural, Alias("buffer_min_length")] = 100_000  # uniformly random transitions
+    gamma: flags.Fraction = 0.97  # discount factor
+    n_step: Annotated[int, Range(1, 1000)] = 1  # the n of n-step returns
+    actor_hidden_dim: flags.Width = 128  # width of the actor
+    actor_num_blocks: flags.Few = 2  # its residual blocks
+    actor_update_period: flags.Count = 2  # critic steps per actor step
+    actor_bc_alpha: flags.NonNegative = 0.0  # weight of staying near the replayed actions
+    critic_hidden_dim: flags.Width = 256  # width of each critic
+    critic_num_blocks: flags.Few = 2  # its residual blocks
+    critic_num_bins: Annotated[int, Range(2, 4096)] = 101  # atoms of the value distribution
+    critic_target_update_tau: flags.Fraction = 0.01  # how far the target critics move after each critic step
+    expansion: Annotated[int, Range(1, 64)] = 4  # how many times wider a block is inside
+    normalize_reward: bool = True  # scale rewards so that returns fit the atoms
+    normalized_G_max: flags.Positive = 5.0  # the atoms lie within plus or minus this
+    temp_initial_value: flags.Positive = 0.01  # the entropy's weight at the start
+    temp_target_sigma: flags.Positive = 0.15  # the weight is tuned towards the entropy of a Gaussian this wide
+    actor_noise_zeta_mu: flags.NonNegative = 2.0  # noise is held for k steps, with a chance of k to minus this...
+    actor_noise_zeta_max: Annotated[int, Range(1, 10_000)] = 16  # ...for k up to this
+    learning_rate_init: flags.NonNegative = 3e-4  # Adam's step size rises from this...
+    learning_rate_peak: flags.Positive = 3e-4  # ...to this, and then falls along a cosine...
+    learning_rate_end: flags.NonNegative = 1.5e-4  # ...to this
+    learning_rate_warmup_rate: flags.Share = 1e-6  # the share of the run at which the rise ends
+    learning_rate_decay_rate: flags.Fraction = 1.0  # the share at which the fall ends
+    full_actor_schedule: bool = False  # as published, the actor's schedule counts its own steps, and so stops halfway
+
+    @property
+    def task(self) -> str:
+        return self.env_id.removeprefix("playground/")
+
+    def check(self) -> None:
+        """Refuse impossible values."""
+        flags.check(self)
+        pushable = self.task in HUMANOIDS
+        require(pushable or not self.use_push_randomization, f"--use-push-randomization is for {', '.join(HUMANOIDS)}")
+        require(self.buffer_size >= self.num_envs * self.n_step, "--buffer-size must be at least --num-envs x --n-step")
+        require(self.total_timesteps >= self.num_envs, "--total-timesteps must be at least --num-envs")
+        ordered = self.learning_rate_warmup_rate < self.learning_rate_decay_rate
+        require(ordered, "--learning-rate-warmup-rate must be below --learning-rate-decay-rate")
+
+
+def make_env(args: Args, training: bool) -> Any:
+    """One of Playground's envs, functional and unbatched. EnvPool stands in only while it is the stock task."""
+    config = playground_task.default_config(args.task, args.env_backend)
+    if args.task in HUMANOIDS and not args.use_push_randomization:
+        config.push_config.enable = False
+        config.push_config.magnitude_range = [0.0, 0.0]
+    env: Any = playground_task.Task(args.task, config)
+    env = playground_task.RecordScore(env)  # the score is taken here: wrappers added later shape only the learning
+    return env
+
+
+# The agent and its losses. The networks follow them.
+
+
+class Agent(nn.Module):
+    """All that an update reads and changes."""
+
+    def __init__(self, sizes: Sizes, args: Args) -> None:
+        super().__init__()
+        self.actor = Actor(sizes.obs_size, sizes.action_size, args)
+        self.critics = Critics(sizes.critic_obs_size + sizes.action_size, args)
+        project_weights(self)
+        self.targets = deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(args.temp_initial_value)))
+        limit = args.normalized_G_max
+        self.atoms = nn.Buffer(torch.linspace(-limit, limit, args.critic_num_bins), persistent=False)
+        self.actor_adam = optim.Adam(self.actor.parameters(), args.learning_rate_init)
+        self.critic_adam = optim.Adam(self.critics.parameters(), args.learning_rate_init)
+        self.alpha_adam = optim.Adam([self.log_alpha], args.learning_rate_init)
+
+
+class Batch(TypedDict):
+    obs: Tensor  # [sample, critic_obs_size], raw: what the actor sees, followed by what only the critics see
+    actions: Tensor  # [sample, action_size], in [-1, 1]
+    rewards: Tensor  # [sample], discounted and summed over the n steps, and scaled
+    discounts: Tensor  # gamma to the number of steps, or 0 after a termination
+    next_obs: Tensor  # after those steps
+
+
+def critic_loss(agent: Agent, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The cross-entropy to the lower target's distribution, and alpha log pi(a' | s') for each sample."""
+    with torch.no_grad():
+        next_actions, log_probs = squash(*agent.actor(batch["next_obs"]), noise)
+        obs = torch.cat([batch["obs"], batch["next_obs"]])  # batch norm sees both, in the targets and the critics alike
+        actions = torch.cat([batch["actions"], next_actions])
+        probabilities = agent.targets(obs, actions, half=1).softmax(-1)
+        means = (probabilities * agent.atoms).sum(-1, keepdim=True)
+        lower = torch.where(means[0] <= means[1], probabilities[0], probabilities[1])
+        entropy_cost = agent.log_alpha.exp() * log_probs
+        values = batch["rewards"][:, None] + batch["discounts"][:, None] * (agent.atoms - entropy_cost[:, None])
+        targets = project_distribution(lower, values, agent.atoms)
+    log_probabilities = agent.critics(obs, actions, half=0).log_softmax(-1)
+    return -(targets * log_probabilities).sum(-1).mean(), entropy_cost
+
+
+def actor_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, the policy's entropy, and its actions."""
+    mean, log_std = agent.actor(torch.cat([batch["obs"], batch["next_obs"]]), half=0)
+    actions, log_probs = squash(mean, log_std, noise)
+    values = torch.minimum(*(agent.critics(batch["obs"], actions).softmax(-1) * agent.atoms).sum(-1))
+    loss = (agent.log_alpha.detach().exp() * log_probs - values).mean()
+    if args.actor_bc_alpha:
+        loss = loss + args.actor_bc_alpha * values.detach().abs().mean() * (actions - batch["actions"]).square().mean()
+    return loss, -log_probs.detach().mean(), actions.detach()
+
+
+def alpha_loss(log_alpha: Tensor, entropy: Tensor, action_size: int, args: Args) -> Tensor:
+    """Lowers alpha while the entropy is above its target."""
+    target = 0.5 * action_size * math.log(2 * math.pi * math.e * args.temp_target_sigma**2)
+    return log_alpha.exp() * (entropy - target)
+
+
+def squash(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Actions tanh(mean + std noise), and their log probabilities."""
+    before_tanh = mean + log_std.exp() * noise
+    gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
+    log_slope = 2 * (math.log(2) - before_tanh - nn.functional.softplus(-2 * before_tanh))  # log(1 - tanh^2)
+    return before_tanh.tanh(), (gaussian - log_slope).sum(-1)
+
+
+def project_distribution(probabilities: Tensor, values: Tensor, atoms: Tensor) -> Tensor:
+    """Share each probability between the two atoms around its value (Bellemare et al. 2017). [sample, atom]"""
+    last = len(atoms) - 1
+    position = ((values - atoms[0]) * (last / (atoms[-1] - atoms[0]))).clamp(0, last)
+    below = position.floor().clamp(max=last - 1)
+    upper_share = probabilities * (position - below)
+    projected = torch.zeros_like(probabilities).scatter_add(-1, below.long(), probabilities - upper_share)
+    return projected.scatter_add(-1, below.long() + 1, upper_share)
+
+
+def learning_rate(progress: float, args: Args) -> float:
+    rise = args.learning_rate_warmup_rate
+    if progress < rise:
+        return args.learning_rate_init + (args.learning_rate_peak - args.learning_rate_init) * progress / rise
+    fallen = min(1, (progress - rise) / (args.learning_rate_decay_rate - rise))
+    height = (1 + math.cos(math.pi * fallen)) / 2
+    return args.learning_rate_end + (args.learning_rate_peak - args.learning_rate_end) * height
+
+
+# Networks. Inside them an activation is [copy, feature, sample]: a critic is a copy, and batch norm runs along a row.
+
+
+class Linear(nn.Module):
+    def __init__(self, copies: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        with machine.one_torch_thread():  # or the first weights would depend on the number of cores
+            weights = [nn.init.orthogonal_(torch.empty(outputs, inputs)) for _ in range(copies)]
+        self.weight = nn.Parameter(torch.stack(weights))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (self.weight @ x).float()  # under --amp, the norms and losses stay float32
+
+
+class BatchNorm(nn.Module):
+    def __init__(self, copies: int, size: int) -> None:
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(copies, size, 1))
+        self.offset = nn.Parameter(torch.zeros(copies, size, 1))
+        self.mean = nn.Buffer(torch.zeros(copies, size, 1))
+        self.var = nn.Buffer(torch.ones(copies, size, 1))
+
+    def forward(self, x: Tensor, batch_mode: bool) -> Tensor:
+        """Batch mode normalises by the batch's own statistics, and moves the running ones towards them."""
+        mean = x.mean(-1, keepdim=True) if batch_mode else self.mean
+        var = (x - mean).square().mean(-1, keepdim=True) if batch_mode else self.var
+        if batch_mode:
+            self.mean.lerp_(mean.detach(), 0.01)
+            self.var.lerp_(var.detach() * x.shape[-1] / (x.shape[-1] - 1), 0.01)
+        return (x - mean) * (self.gain * (var + 1e-5).rsqrt()) + self.offset
+
+
+class Block(nn.Module):
+    def __init__(self, copies: int, width: int, inner: int) -> None:
+        super().__init__()
+        self.widen = Linear(copies, width, inner)
+        self.inner_norm = BatchNorm(copies, inner)
+        self.narrow = Linear(copies, inner, width)
+        self.outer_norm = BatchNorm(copies, width)
+
+    def forward(self, x: Tensor, batch_mode: bool) -> Tensor:
+        inner = self.inner_norm(self.widen(x), batch_mode).relu()
+        return x + self.outer_norm(self.narrow(inner), batch_mode).relu()
+
+
+class Network(nn.Module):
+    """[sample, input] to [copy, sample, output]. With `half` 0 or 1, it runs in batch mode and returns that half."""
+
+    def __init__(self, copies: int, inputs: int, width: int, blocks: int, outputs: int, args: Args) -> None:
+        super().__init__()
+        self.input_norm = BatchNorm(copies, inputs)  # there is no other normaliser of observations
+        self.embed = Linear(copies, inputs, width)
+        self.blocks = nn.ModuleList(Block(copies, width, args.expansion * width) for _ in range(blocks))
+        self.rms_gain = nn.Parameter(torch.ones(copies, width, 1))
+        self.head = Linear(copies, width, outputs)
+        self.bias = nn.Parameter(torch.zeros(copies, outputs, 1))
+
+    def forward(self, inputs: Tensor, half: int | None) -> Tensor:
+        batch_mode = half is not None
+        x = self.embed(self.input_norm(inputs.T.contiguous()[None], batch_mode))
+        for block in self.blocks:
+            x = block(x, batch_mode)
+        x = x if half is None else x.chunk(2, dim=-1)[half]
+        features = self.rms_gain * x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt()
+        return (self.head(features) + self.bias).mT
+
+
+@torch.no_grad()
+def project_weights(network: nn.Module) -> None:
+    """Give each unit's incoming weights a length of 1, and each norm's parameters a mean square of 1 per feature."""
+    for layer in network.modules():
+        if isinstance(layer, Linear):
+            layer.weight /= layer.weight.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-8)
+        elif isinstance(layer, BatchNorm | Network):
+            parameters = [layer.gain, layer.offset] if isinstance(layer, BatchNorm) else [layer.rms_gain]
+            squares = sum(x.square().sum(1, keepdim=True) for x in parameters)
+            for parameter in parameters:
+                parameter *= (parameter.shape[1] / (squares + 1e-8)) ** 0.5
+
+
+class Actor(nn.Module):
+    """The mean and the log of the deviation, before tanh. It reads only the first part of an observation."""
+
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.obs_size = obs_size
+        self.network = Network(1, obs_size, args.actor_hidden_dim, args.actor_num_blocks, 2 * action_size, args)
+
+    def forward(self, obs: Tensor, half: int | None = None) -> tuple[Tensor, Tensor]:
+        mean, spread = self.network(obs[:, : self.obs_size], half)[0].chunk(2, dim=-1)
+        return mean, -10 + 6 * (1 + spread.tanh())
+
+
+class Critics(nn.Module):
+    """Two independent critics. The result is logits [critic, sample, atom]."""
+
+    def __init__(self, inputs: int, args: Args) -> None:
+        super().__init__()
+        self.network = Network(2, inputs, args.critic_hidden_dim, args.critic_num_blocks, args.critic_num_bins, args)
+
+    def forward(self, obs: Tensor, actions: Tensor, half: int | None = None) -> Tensor:
+        return self.network(torch.cat([obs, actions], dim=1), half)
+
+
+class Policy(nn.Module):
+    """What is evaluated and exported: a raw observation to an action in [-1, 1]."""
+
+    def __init__(self, actor: Actor) -> None:
+        super().__init__()
+        self.actor = actor
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.actor(obs)[0].tanh()
+
+
+class RewardScaler(nn.Module):
+    """Divides by the spread of the discounted return, or by more if the largest return would leave the atoms."""
+
+    def __init__(self, limit: float) -> None:
+        super().__init__()
+        self.limit = limit
+        self.mean = nn.Buffer(torch.zeros(()).double())
+        self.var = nn.Buffer(torch.ones(()).double())
+        self.count = nn.Buffer(torch.zeros(()).double())
+        self.largest = nn.Buffer(torch.zeros(()).double())
+
+    def update(self, returns: Tensor) -> None:
+        deviations = returns.double() - self.mean
+        total = self.count + len(returns)
+        shift = deviations.sum() / total
+        self.var.copy_(((self.count * self.var + deviations.square().sum()) / total - shift.square()).clamp(min=0))
+        self.mean.add_(shift)
+        self.count.copy_(total)
+        self.largest.copy_(torch.maximum(self.largest, returns.abs().max()))
+
+    def forward(self, rewards: Tensor) -> Tensor:
+        return rewards / torch.maximum((self.var + 1e-8).sqrt(), self.largest / self.limit).float()
+
+
+# Training. Random numbers come into the compiled functions as arguments, so that eager runs use the same ones.
+
+
+class ReplayBuffer(Ring):
+    """A ring of [slot, env] on the device."""
+
+    def __init__(self, sizes: Sizes, device: torch.device, args: Args) -> None:
+        count = args.num_envs
+        shapes: dict[str, tuple[int, ...]] = dict.fromkeys(("rewards", "terminated", "ended"), (count,))
+        shapes["obs"] = shapes["next_obs"] = (count, sizes.critic_obs_size)
+        shapes["actions"] = (count, sizes.action_size)
+        slots = min(args.buffer_size, args.total_timesteps) // count
+        super().__init__(slots, shapes, device, flags=("terminated", "ended"))
+
+    def add(self, **step: Tensor) -> None:
+        for name, column in self.columns.items():
+            column[self.written % self.size] = step[name]
+        self.written += 1
+
+    def draw(self, args: Args) -> tuple[Tensor, Tensor]:
+        """A first slot and an env for each sample. Each window has been written whole."""
+        device = self.columns["obs"].device
+        slots = torch.randint(
+            self.written - len(self), self.written - args.n_step + 1, [args.batch_size], device=device
+        )
+        return slots, torch.randint_like(slots, args.num_envs)
+
+
+@compiled(graph=False)
+def make_batch(columns: dict[str, Tensor], slots: Tensor, envs: Tensor, scaler: RewardScaler, args: Args) -> Batch:
+    """The n-step transitions that start at these places. Each stops at its episode's end."""
+    offsets = torch.arange(args.n_step, device=slots.device)
+    window = (slots[:, None] + offsets) % len(columns["ended"])  # [sample, n]
+    last_offset = torch.where(columns["ended"][window, envs[:, None]], offsets, args.n_step - 1).amin(1)
+    last = (slots + last_offset) % len(columns["ended"])
+    rewards = torch.where(offsets <= last_offset[:, None], columns["rewards"][window, envs[:, None]], 0)
+    rewards = (args.gamma**offsets * rewards).sum(1)
+    return Batch(
+        obs=columns["obs"][window[:, 0], envs],
+        actions=columns["actions"][window[:, 0], envs],
+        rewards=scaler(rewards) if args.normalize_reward else rewards,
+        discounts=torch.where(columns["terminated"][last, envs], 0, args.gamma ** (last_offset + 1)),
+        next_obs=columns["next_obs"][last, envs],
+    )
+
+
+@compiled(graph=False)
+@torch.no_grad()
+def act(actor: Actor, obs: Tensor, noise: Tensor) -> Tensor:
+    return squash(*actor(obs), noise)[0]
+
+
+def hold_lengths(uniform: Tensor, args: Args) -> Tensor:
+    """For how many steps to hold new noise: k, with a chance in proportion to k^-mu."""
+    weights = torch.arange(1.0, args.actor_noise_zeta_max + 1, device=uniform.device) ** -args.actor_noise_zeta_mu
+    return 1 + torch.searchsorted((weights.cumsum(0) / weights.sum())[:-1], uniform)
+
+
+class Explorer(nn.Module):
+    """Steps the envs into the replay buffer. Its tensors are what each env carries from one step to the next."""
+
+    def __init__(self, envs: VectorEnv, replay: ReplayBuffer, args: Args) -> None:
+        super().__init__()
+        self.envs = envs
+        self.replay = replay
+        self.args = args
+        self.scaler = RewardScaler(args.normalized_G_max)
+        self.noise = nn.Buffer(torch.zeros(replay.columns["actions"].shape[1:]))
+        self.steps_to_hold = nn.Buffer(torch.zeros(envs.num_envs, dtype=torch.int64))
+        self.returns = nn.Buffer(torch.zeros(envs.num_envs))  # discounted, for the reward scaler
+
+    def start(self) -> None:
+        self.obs, info = self.envs.reset(seed=self.args.seed)
+        if not info.get("continued"):  # under --resume, the saved episodes go on if the simulator allows it
+            self.replay.columns["ended"][(self.replay.written - 1) % self.replay.size] = True
+            self.steps_to_hold.zero_()
+            self.returns.zero_()
+
+    def choose(self, policy: Policy, learning: bool) -> Tensor:
+        due = self.steps_to_hold == 0
+        self.noise = torch.where(due[:, None], torch.randn_like(self.noise), self.noise)
+        lengths = hold_lengths(torch.rand_like(self.returns), self.args)
+        self.steps_to_hold = torch.where(due, lengths, self.steps_to_hold) - 1
+        self.actions = act(policy.actor, self.obs, self.noise) if learning else 2 * torch.rand_like(self.noise) - 1
+        return self.actions
+
+    def store(self, obs: Tensor, rewards: Tensor, terminated: Tensor, truncated: Tensor, info: dict[str, Any]) -> None:
+        ended = terminated | truncated
+        next_obs = last_observations(obs, info)
+        self.replay.add(
+            obs=self.obs, actions=self.actions, rewards=rewards, terminated=terminated, ended=ended, next_obs=next_obs
+        )
+        self.obs = obs
+        returns = self.args.gamma * self.returns + rewards
+        self.scaler.update(returns)
+        self.returns = torch.where(ended, 0, returns)
+        self.steps_to_hold = torch.where(ended, 0, self.steps_to_hold)
+
+
+def precision(like: Tensor, args: Args) -> torch.autocast:
+    return torch.autocast(like.device.type, torch.bfloat16, enabled=args.amp and like.is_cuda)
+
+
+@compiled()
+def update_actor(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+    with precision(noise, args):
+        loss, entropy, actions = actor_loss(agent, batch, noise, args)
+    agent.actor_adam.descend(loss)
+    project_weights(agent.actor)
+    temperature_loss = alpha_loss(agent.log_alpha, entropy, noise.shape[1], args)
+    agent.alpha_adam.descend(temperature_loss)
+    return {
+        "actor/loss": loss.detach(),
+        "actor/entropy": entropy,
+        "actor/mean_action": actions.mean(),
+        "temperature/value": agent.log_alpha.detach().exp(),
+        "temperature/loss": temperature_loss.detach(),
+    }
+
+
+@compiled()
+def update_critics(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+    with precision(noise, args):
+        loss, entropy_cost = critic_loss(agent, batch, noise)
+    agent.critic_adam.descend(loss)
+    project_weights(agent.critics)
+    with torch.no_grad():
+        for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
+            target.lerp_(online, args.critic_target_update_tau)
+    return {"critic/loss": loss.detach(), "critic/max_entropy_bonus": entropy_cost.max()}
+
+
+def learn(agent: Agent, replay: ReplayBuffer, scaler: RewardScaler, number: int, args: Args) -> dict[str, Tensor]:
+    """The run's update of this `number`, counted from 0. The actor goes first, when it is due."""
+    batch = make_batch(replay.columns, *replay.draw(args), scaler, args)
+    progress = number * args.num_envs / (args.updates_per_interaction_step * args.total_timesteps)
+    metrics = {}
+    if number % args.actor_update_period == 0:
+        rate = learning_rate(progress if args.full_actor_schedule else progress / args.actor_update_period, args)
+        agent.actor_adam.lr.fill_(rate)
+        agent.alpha_adam.lr.fill_(rate)
+        metrics = update_actor(agent, batch, torch.randn_like(batch["actions"]), args)
+    agent.critic_adam.lr.fill_(learning_rate(progress, args))
+    return metrics | update_critics(agent, batch, torch.randn_like(batch["actions"]), args)
+
+
+def train(args: Args) -> Path:
+    """Train, or continue `args.resume`, and return the run folder."""
+    args.check()
+    device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
+    inner = args.expansion * args.critic_hidden_dim * args.critic_num_blocks
+    if device.type == "cpu" and args.batch_size * inner > 1e6:
+        print("warning: on a CPU these sizes take days. Use --preset fast.", file=sys.stderr)
+    floats = args.batch_size * (inner + args.critic_hidden_dim + args.critic_num_bins + args.n_step)
+    machine.require_memory(64 * floats, "an update", "--batch-size", device.index)
+    envs = playground_vector.training_envs(make_env, args, Restarts(args.short_envs, args.stagger), device)
+    sizes = Sizes.of(envs)
+    replay = ReplayBuffer(sizes, device, args)
+    agent = Agent(sizes, args).to(device)
+    policy = Policy(agent.actor)
+    explorer = Explorer(envs, replay, args).to(device)
+    counts: dict[str, Any] = {"updates": 0, "owed": 0.0}
+    state = {"modules": agent, "replay": replay, "explorer": explorer, "counts": counts, "envs": envs}  # for --resume
+    total = args.total_timesteps // args.num_envs * args.num_envs
+    metrics: dict[str, Tensor] = {}
+
+    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+        explorer.start()
+        for _ in run.refilling(replay):
+            explorer.store(*envs.step(explorer.choose(policy, run.step >= args.learning_starts)))
+        for _ in run.iterations(args.checkpoint_interval):  # on a GPU, only logging waits for a result
+            learning = run.step >= args.learning_starts and len(replay) >= args.n_step
+            counts["owed"] += args.updates_per_interaction_step * learning
+            with run.stepping(explorer.choose(policy, learning), explorer.store):  # with --overlap, beside this block
+                while counts["updates"] + 1 <= counts["owed"]:
+                    metrics |= learn(agent, replay, explorer.scaler, counts["updates"], args)
+                    counts["updates"] += 1
+            if run.due(100 * args.num_envs, or_last=True):
+                run.log(metrics)
+            if args.eval_episodes and run.due(args.eval_interval):
+                log_evaluation(run, policy, args)
+        if args.eval_episodes:
+            log_evaluation(run, policy, args)
+        if args.export_onnx:
+            export_onnx(policy, run.folder)
+        run.finish()
+    return run.folder
+
+
+# Evaluation
+
+
+@torch.no_grad()
+def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
+    """Play without noise, with the running statistics, on seeds of its own."""
+    with closing(playground_vector.evaluation_envs(make_env, args, policy.actor.network.bias.device)) as envs:
+        return evaluation.play(envs, policy, args, videos)
+
+
+def log_evaluation(run: Run, policy: Policy, args: Args) -> None:
+    scores = score(policy, args, run.videos(args.capture_video))
+    run.log_evaluation(scores, {"avg_return": scores.returns.mean(), "avg_length": scores.lengths.mean()})
+
+
+def export_onnx(policy: Policy, folder: Path) -> None:
+    statistics = policy.actor.network.input_norm
+    export.write_policy(policy, statistics.mean.flatten(), statistics.var.flatten(), folder)
+
+
+def evaluate(args: Args) -> dict[str, float]:
+    """Play the policy saved in `args.evaluate`."""
+    args.check()
+    device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
+    with closing(playground_vector.evaluation_envs(make_env, args, device)) as envs:
+        obs_size, _, action_size = Sizes.of(envs)
+    policy = Policy(Actor(obs_size, action_size, args)).to(device)
+    evaluation.load(policy, args.evaluate, __file__)
+    if args.export_onnx:
+        export_onnx(policy, Path(str(args.evaluate)))
+    return score(policy, args, evaluation.videos(args)).summary()
+
+
+# Presets
+
+HUMANOIDS = [f"{robot}Joystick{ground}Terrain" for robot in ("G1", "T1") for ground in ("Flat", "Rough")]
+FAST = {
+    "total_timesteps": 500_000,
+    "num_envs": 16,
+    "stagger": True,
+    "eval_episodes": 10,
+    "num_eval_envs": 10,
+    "eval_interval": 0,
+    "learning_starts": 10_000,
+    "updates_per_interaction_step": 1.0,
+    "batch_size": 256,
+    "gamma": 0.98,
+    "n_step": 3,
+    "actor_hidden_dim": 64,
+    "actor_num_blocks": 1,
+    "critic_hidden_dim": 128,
+    "critic_num_blocks": 1,
+    "critic_num_bins": 51,
+    "critic_target_update_tau": 0.05,
+    "expansion": 2,
+    "learning_rate_peak": 1e-3,
+    "learning_rate_end": 1e-4,
+    "full_actor_schedule": True,
+}
+
+
+def presets(args: Args) -> cli.Presets:
+    """The values that replace the defaults, weakest first. The command line overrides them all."""
+    return {"preset fast": FAST} if args.preset == "fast" else {}
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
+
+
+if __name__ == "__main__":
+    cli.main(parse_args, train, evaluate)

@@ -1,0 +1,350 @@
+"""Twin Delayed DDPG (TD3) in torch: Fujimoto et al. 2018, arxiv.org/abs/1802.09477
+
+DDPG with two guards against overrated actions: the target is the lower of two critics' values, and it is taken at an
+action with a little noise on it.
+
+    python cleanrl/td3_continuous_action.py --env-id HalfCheetah-v4
+
+Departures from CleanRL's script: the critic steps between two actor steps are taken together, after their env steps;
+several envs are allowed, each with noise of its own; evaluation is seeded and has no noise.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from copy import deepcopy
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+from torch import Tensor, nn
+
+from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils.compiling import compiled
+from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_observations
+from cleanrl_utils.errors import require
+from cleanrl_utils.replay import Ring
+from cleanrl_utils.training import Run
+
+ALGORITHM = "td3"  # a run folder opens only in a script with the same value
+
+
+@dataclass
+class Args:
+    env_id: str = "Hopper-v4"  # a Gymnasium id, dm_control/<domain>-<task>-v0, or my_module:MyEnv-v0
+    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
+    total_timesteps: flags.Steps = 1_000_000  # transitions over all envs, rounded down to whole iterations
+    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
+    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
+    runs_dir: str = "runs"  # where run folders are written
+    resume: str | None = None  # continue this run folder with its own flags
+    evaluate: str | None = None  # play this run folder's policy instead of training
+    render: bool = False  # with --evaluate, play in a window
+    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
+    eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
+    save_model: bool = True  # write the policy and the checkpoint
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
+    export_onnx: bool = False  # write policy.onnx, from raw observation to action
+    track: bool = False  # mirror the log to Weights & Biases
+    wandb_project_name: str = "cleanRL"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    cuda: bool = True  # learn on a GPU if there is one
+    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
+    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = field(default=None, kw_only=True)  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    num_envs: flags.EnvCount = 1  # envs stepped side by side
+    unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
+
+    hidden_size: flags.Width = 256  # width of the two hidden layers of the actor and of the critic
+    learning_rate: flags.Positive = 3e-4  # Adam's step size, for the actor and the critic
+    buffer_size: flags.Steps = 1_000_000  # transitions kept for replay, over all envs
+    batch_size: flags.BatchSize = 256  # samples per critic step
+    gamma: flags.Fraction = 0.99  # discount factor
+    tau: flags.Fraction = 0.005  # how far the target networks move after each actor step
+    exploration_noise: flags.NonNegative = 0.1  # the action noise's deviation, in halves of each action's range
+    policy_noise: flags.NonNegative = 0.2  # the deviation of the target action's noise, in the same unit
+    noise_clip: flags.NonNegative = 0.5  # the most that this noise can be, in the same unit
+    learning_starts: flags.Natural = 25_000  # transitions with uniformly random actions before learning
+    num_updates: flags.Count = 1  # critic steps per step of the envs, however many envs there are
+    policy_frequency: flags.Count = 2  # critic steps per actor step, and steps of the envs per iteration
+
+    @property
+    def per_iteration(self) -> int:
+        return self.num_envs * self.policy_frequency
+
+    def check(self) -> None:
+        """Refuse impossible values."""
+        flags.check(self)
+        require(self.buffer_size >= self.num_envs, "--buffer-size must be at least --num-envs")
+        iteration = f"--num-envs x --policy-frequency = {self.per_iteration}"
+        require(self.total_timesteps >= self.per_iteration, f"--total-timesteps must be at least {iteration}")
+
+
+def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
+    """One env. It can be any Gymnasium env with Box actions; EnvPool stands in only while it is the stock task."""
+    env = gym_task.make(env_id, render_mode, args)  # gym.make, with --env-kwargs and the time limit
+    env = gym_task.RecordScore(env)  # the score is taken here: wrappers added after this line shape only the learning
+    return env
+
+
+# Networks
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    layers = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)
+    return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])
+
+
+class Actor(nn.Module):
+    """What acts and is exported: raw observation to an action within the bounds."""
+
+    def __init__(self, obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) -> None:
+        super().__init__()
+        self.obs_size = obs_size
+        self.network = mlp(obs_size, args.hidden_size, len(low))
+        self.centre = nn.Buffer(torch.tensor((high + low) / 2, dtype=torch.float32))
+        self.scale = nn.Buffer(torch.tensor((high - low) / 2, dtype=torch.float32))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.centre + self.scale * self.network(obs).tanh()
+
+    @torch.no_grad()
+    def act(self, obs: np.ndarray) -> np.ndarray:
+        return self(torch.from_numpy(obs).to(self.scale.device)).cpu().numpy()
+
+
+class Critic(nn.Module):
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        super().__init__()
+        self.network = mlp(obs_size + action_size, args.hidden_size, 1)
+
+    def forward(self, obs: Tensor, actions: Tensor) -> Tensor:
+        return self.network(torch.cat([obs, actions], dim=-1)).squeeze(-1)
+
+
+class Agent(nn.Module):
+    """All that an update changes."""
+
+    def __init__(self, obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) -> None:
+        super().__init__()
+        self.actor = Actor(obs_size, low, high, args)
+        self.critics = nn.ModuleList(Critic(obs_size, len(low), args) for _ in range(2))
+        self.target_actor = deepcopy(self.actor).requires_grad_(False)
+        self.target_critics = deepcopy(self.critics).requires_grad_(False)
+        self.actor_adam = optim.Adam(self.actor.parameters())
+        self.critic_adam = optim.Adam(self.critics.parameters())
+
+
+# The maths
+
+
+class Batch(TypedDict):
+    obs: Tensor  # [..., obs_size]
+    actions: Tensor  # [..., action_size]
+    rewards: Tensor
+    terminated: Tensor  # 1 or 0; a time limit is 0
+    next_obs: Tensor  # where an episode ended, its true last observation
+
+
+def target_actions(actor: Actor, obs: Tensor, noise: Tensor, args: Args) -> Tensor:
+    """mu'(s') with clipped noise, within each action's own bounds. `noise` is standard normal."""
+    offset = actor.scale * (args.policy_noise * noise).clamp(-args.noise_clip, args.noise_clip)
+    return (actor(obs) + offset).clamp(actor.centre - actor.scale, actor.centre + actor.scale)
+
+
+def td_targets(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> Tensor:
+    """y = r + gamma min Q'(s', a'). Only termination removes the second term; a time limit does not."""
+    next_actions = target_actions(agent.target_actor, batch["next_obs"], noise, args)
+    next_values = torch.minimum(*(critic(batch["next_obs"], next_actions) for critic in agent.target_critics))
+    return batch["rewards"] + args.gamma * (1 - batch["terminated"]) * next_values
+
+
+def critic_loss(critic: nn.Module, obs: Tensor, actions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean squared error, and the mean value."""
+    values = critic(obs, actions)
+    return (values - targets).square().mean(), values.mean()
+
+
+def actor_loss(actor: Actor, critic: nn.Module, obs: Tensor) -> Tensor:
+    return -critic(obs, actor(obs)).mean()
+
+
+@torch.no_grad()
+def move_towards(target: nn.Module, online: nn.Module, tau: float) -> None:
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+@compiled()
+def gradient_steps(agent: Agent, batches: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+    """A critic step on each of `batches` [batch, sample, ...], and an actor step on the last. Returns what to log."""
+    all_targets = td_targets(agent, batches, noise, args)  # the target networks move only below
+    for obs, actions, targets in zip(batches["obs"], batches["actions"], all_targets, strict=True):
+        error1, value1 = critic_loss(agent.critics[0], obs, actions, targets)
+        error2, value2 = critic_loss(agent.critics[1], obs, actions, targets)
+        agent.critic_adam.descend(error1 + error2, learning_rate=args.learning_rate)
+    loss = actor_loss(agent.actor, agent.critics[0], obs)
+    agent.actor_adam.descend(loss, learning_rate=args.learning_rate)
+    move_towards(agent.target_actor, agent.actor, args.tau)
+    move_towards(agent.target_critics, agent.critics, args.tau)
+    metrics = {"qf1_loss": error1, "qf1_values": value1, "actor_loss": loss}
+    metrics |= {"qf2_loss": error2, "qf2_values": value2, "qf_loss": (error1 + error2) / 2}
+    return {f"losses/{name}": metric.detach() for name, metric in metrics.items()}
+
+
+# Training
+
+Act = Callable[[np.ndarray], np.ndarray]  # float32 observations to actions, without noise
+LARGEST_SAVED_REPLAY = 2e9  # bytes; a larger buffer is saved only with --save-replay
+
+
+class ReplayBuffer(Ring):
+    """The newest transitions, in the host's memory."""
+
+    def __init__(self, obs_size: int, action_size: int, args: Args) -> None:
+        size = min(args.buffer_size, args.total_timesteps) // args.num_envs * args.num_envs
+        vectors = {"obs": (obs_size,), "next_obs": (obs_size,), "actions": (action_size,)}
+        super().__init__(size, {**vectors, "rewards": (), "terminated": ()})
+        self.largest_saved = LARGEST_SAVED_REPLAY
+
+    def add(self, **rows: np.ndarray) -> None:
+        start = self.written % self.size
+        count = len(rows["obs"])
+        for name, column in self.columns.items():
+            column[start : start + count] = rows[name]
+        self.written += count
+
+    def sample(self, rng: np.random.Generator, *shape: int) -> dict[str, np.ndarray]:
+        rows = rng.integers(len(self), size=shape)
+        return {name: column.take(rows, axis=0) for name, column in self.columns.items()}
+
+
+def explore(
+    obs: np.ndarray, act: Act | None, low: np.ndarray, high: np.ndarray, rng: np.random.Generator, args: Args
+) -> np.ndarray:
+    """An action for each env, with noise of its own. Without `act`, they are uniformly random."""
+    shape = len(obs), len(low)
+    if act is None:
+        return rng.uniform(low, high, shape)
+    noise = args.exploration_noise * (high - low) / 2 * rng.standard_normal(shape)
+    return (act(obs.astype(np.float32)) + noise).clip(low, high)
+
+
+def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: ReplayBuffer, run: Run) -> np.ndarray:
+    """One step of every env, into the replay buffer. Returns the observations to act on next."""
+    new_obs, rewards, terminated, _, info = envs.step(actions)
+    run.record(info)
+    next_obs = last_observations(new_obs, info)
+    replay.add(obs=obs, actions=actions, rewards=rewards, terminated=terminated, next_obs=next_obs)
+    return new_obs
+
+
+def train(args: Args) -> Path:
+    """Train, or continue `args.resume`, and return the run folder."""
+    args.check()
+    device = torch_setup.set_up(args, work=args.batch_size * args.hidden_size)
+    machine.require_memory(32 * args.policy_frequency * args.batch_size * args.hidden_size, "an update", "--batch-size")
+    envs = gym_vector.training_envs(make_env, args)
+    obs_size, _, action_size = Sizes.of(envs)
+    low, high = finite_bounds(envs.single_action_space, args.unbounded_scale)
+    replay = ReplayBuffer(obs_size, action_size, args)
+    agent = Agent(obs_size, low, high, args).to(device)
+    policy = agent.actor
+    rng = np.random.default_rng(args.seed)
+    state = {"modules": agent, "replay": replay, "rng": rng, "envs": envs}  # all that --resume brings back
+    total = args.total_timesteps // args.per_iteration * args.per_iteration
+    metrics = {}
+
+    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+        obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        for _ in run.refilling(replay):
+            actions = explore(obs, policy.act if run.step > args.learning_starts else None, low, high, rng, args)
+            obs = step_envs(envs, obs, actions, replay, run)
+        for _ in run.iterations(args.checkpoint_interval):
+            learning = run.step >= args.learning_starts
+            for _ in range(args.policy_frequency):
+                actions = explore(obs, policy.act if learning else None, low, high, rng, args)
+                obs = step_envs(envs, obs, actions, replay, run)
+            for _ in range(args.num_updates if learning else 0):
+                sampled = replay.sample(rng, args.policy_frequency, args.batch_size)
+                batches: Any = {name: torch.from_numpy(column).to(device) for name, column in sampled.items()}
+                metrics = gradient_steps(agent, batches, torch.randn_like(batches["actions"]), args)
+            if run.due(100 * args.num_envs, or_last=True):
+                run.log(metrics)
+            if args.eval_episodes and run.due(args.eval_interval):
+                run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+        if args.eval_episodes:
+            run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+        if args.export_onnx:
+            export_onnx(policy, run.folder)
+        run.finish()
+    return run.folder
+
+
+# Evaluation
+
+
+def score(act: Act, args: Args, videos: list[Path]) -> evaluation.Scores:
+    """Play without noise, on seeds of its own. The first episodes go to `videos`."""
+    with closing(gym_vector.evaluation_envs(make_env, args, filmed=bool(videos))) as envs:
+        low, high = finite_bounds(envs.single_action_space, args.unbounded_scale)  # float32 may round past them
+        return evaluation.play(envs, lambda obs: act(obs.astype(np.float32)).clip(low, high), args, videos)
+
+
+def export_onnx(actor: Actor, folder: Path) -> None:
+    export.write_policy(actor, torch.zeros(actor.obs_size), torch.ones(actor.obs_size), folder)
+
+
+def load_policy(folder: str, args: Args) -> Actor:
+    obs_size, space = gym_vector.spaces(make_env, args)
+    actor = Actor(obs_size, *finite_bounds(space, args.unbounded_scale), args)
+    evaluation.load(actor, folder, __file__)
+    return actor
+
+
+def evaluate(args: Args) -> dict[str, float]:
+    """Play the policy saved in `args.evaluate`."""
+    args.check()
+    torch_setup.set_up(args, work=1)
+    actor = load_policy(str(args.evaluate), args)
+    if args.export_onnx:
+        export_onnx(actor, Path(str(args.evaluate)))
+    return score(actor.act, args, evaluation.videos(args, each_episode=True)).summary()
+
+
+# Presets
+
+FAST = {
+    "total_timesteps": 400_000,
+    "num_envs": 4,
+    "hidden_size": 128,
+    "batch_size": 128,
+    "gamma": 0.98,
+    "exploration_noise": 0.2,
+    "learning_rate": 1e-3,
+    "tau": 0.02,
+    "learning_starts": 10_000,
+}
+
+
+def presets(args: Args) -> cli.Presets:
+    """The values that replace the defaults, weakest first. The command line overrides them all."""
+    return {"preset fast": FAST} if args.preset == "fast" else {}
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
+
+
+if __name__ == "__main__":
+    cli.main(parse_args, train, evaluate)

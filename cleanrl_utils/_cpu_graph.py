@@ -1,0 +1,103 @@
+"""A pass of torch's compiler that rewrites a CPU graph's matrix products, and keeps small results out of large loops.
+
+With bfloat16, only a large product changes. Its operands are rounded on the way in and its result is float32 again, so
+weights, statistics and losses stay float32, as do thin products such as a network's first and last layers.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import test_operators  # noqa: F401  (registers `realize`)
+from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
+_THINNEST = 64
+_FEWEST_FLOPS = 8e6  # a call of oneDNN costs some 35 microseconds more than one of MKL
+
+
+@torch.library.custom_op("cleanrl::onednn_product", mutates_args=(), tags=[torch.Tag.flexible_layout])
+def _onednn_product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, for two matrices or two stacks of them."""
+    linear = torch.ops.mkldnn._linear_pointwise
+    if a.ndim == 2:
+        return linear(a, b.T, None, "none", [], "")
+    return torch.stack([linear(x, y.T, None, "none", [], "") for x, y in zip(a, b, strict=True)])
+
+
+@_onednn_product.register_fake
+def _shape(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty(*a.shape[:-1], b.shape[-1])
+
+
+def _example(node: Any) -> Any:
+    """The node's value, if that is a CPU tensor of floats with a fixed shape."""
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    usable = isinstance(value, Tensor) and value.is_cpu and value.is_floating_point()
+    return value if usable and all(isinstance(size, int) for size in value.shape) else None  # type: ignore[union-attr]
+
+
+def _add(graph: Graph, operator: Any, *inputs: Any) -> Node:
+    node = graph.call_function(operator, inputs)
+    examples = [x.meta["val"] if isinstance(x, Node) else x for x in inputs]
+    with examples[0].fake_mode:
+        node.meta["val"] = operator(*examples)
+    return node
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _hoist_broadcasts(graph: Graph) -> None:
+    """Left alone, the compiler works out a number such as Adam's step size again for every weight."""
+    for node in list(graph.nodes):
+        if _is_pointwise(node) and (value := _example(node)) is not None:
+            sizes = {user: example.numel() for user in node.users if (example := _example(user)) is not None}
+            if any(_is_pointwise(user) and size >= 16 * value.numel() for user, size in sizes.items()):
+                with graph.inserting_after(node):
+                    stored = _add(graph, torch.ops._inductor_test.realize.default, node)
+                for user in filter(_is_pointwise, sizes):
+                    user.replace_input_with(node, stored)
+
+
+class CpuPass(CustomGraphPass):
+    def __init__(self, bf16: bool, onednn: bool) -> None:
+        self.bf16 = bf16
+        self.onednn = onednn
+
+    def uuid(self) -> bytes:
+        return get_hash_for_files((__file__,), extra=f"{self.bf16} {self.onednn}")
+
+    def __call__(self, graph: Graph) -> None:
+        for node in list(graph.nodes):
+            if node.target in _PRODUCTS and not node.kwargs and all(_example(x) is not None for x in node.args):
+                *bias, a, b = node.args
+                with graph.inserting_before(node):
+                    result = self.product(graph, a, b)
+                    if bias:  # apart from the product, it joins the activation's loop
+                        result = _add(graph, aten.add.Tensor, result, *bias)
+                node.replace_all_uses_with(result)
+                graph.erase_node(node)
+        _hoist_broadcasts(graph)
+
+    def product(self, graph: Graph, a: Any, b: Any) -> Node:
+        *stacked, rows, inner = _example(a).shape
+        columns = _example(b).shape[-1]
+        multiply = aten.bmm.default if stacked else aten.mm.default
+        if inner == 1:  # a product with a vector needs no library, and joins the loops around it
+            return _add(graph, aten.mul.Tensor, a, b)
+        if 1 in (rows, columns):
+            terms = _add(graph, aten.mul.Tensor, *(_add(graph, aten.unsqueeze.default, *x) for x in ((a, -1), (b, -3))))
+            return _add(graph, aten.sum.dim_IntList, terms, [-2])
+        large = min(rows, inner, columns) >= _THINNEST and 2 * rows * inner * columns >= _FEWEST_FLOPS
+        if large and _example(a).dtype == torch.float32:
+            if self.bf16:  # torch gives these to oneDNN
+                convert = torch.ops.prims.convert_element_type.default
+                rounded = [_add(graph, convert, x, torch.bfloat16) for x in (a, b)]
+                return _add(graph, convert, _add(graph, multiply, *rounded), torch.float32)
+            if self.onednn:
+                return _add(graph, torch.ops.cleanrl.onednn_product.default, a, b)
+        return _add(graph, multiply, a, b)
