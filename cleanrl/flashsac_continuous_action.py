@@ -83,6 +83,7 @@ class Args:
     actor_num_blocks: flags.Few = 2  # its residual blocks
     actor_update_period: flags.Count = 2  # critic steps per actor step
     actor_bc_alpha: flags.NonNegative = 0.0  # weight of staying near the replayed actions
+    use_cdq: bool = True  # two critics, of which the lower counts; otherwise one
     critic_hidden_dim: flags.Width = 256  # width of each critic
     critic_num_blocks: flags.Few = 2  # its residual blocks
     critic_num_bins: Annotated[int, Range(2, 4096)] = 101  # atoms of the value distribution
@@ -153,7 +154,7 @@ def critic_loss(agent: Agent, batch: Batch, noise: Tensor) -> tuple[Tensor, Tens
         actions = torch.cat([batch["actions"], next_actions])
         probabilities = agent.targets(obs, actions, half=1).softmax(-1)
         means = (probabilities * agent.atoms).sum(-1, keepdim=True)
-        lower = torch.where(means[0] <= means[1], probabilities[0], probabilities[1])
+        lower = torch.where(means[0] <= means[-1], probabilities[0], probabilities[-1])
         entropy_cost = agent.log_alpha.exp() * log_probs
         values = batch["rewards"][:, None] + batch["discounts"][:, None] * (agent.atoms - entropy_cost[:, None])
         targets = project_distribution(lower, values, agent.atoms)
@@ -165,7 +166,7 @@ def actor_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[T
     """The loss, the policy's entropy, and its actions."""
     mean, log_std = agent.actor(torch.cat([batch["obs"], batch["next_obs"]]), half=0)
     actions, log_probs = squash(mean, log_std, noise)
-    values = torch.minimum(*(agent.critics(batch["obs"], actions).softmax(-1) * agent.atoms).sum(-1))
+    values = (agent.critics(batch["obs"], actions).softmax(-1) * agent.atoms).sum(-1).amin(0)
     loss = (agent.log_alpha.detach().exp() * log_probs - values).mean()
     if args.actor_bc_alpha:
         loss = loss + args.actor_bc_alpha * values.detach().abs().mean() * (actions - batch["actions"]).square().mean()
@@ -299,11 +300,12 @@ class Actor(nn.Module):
 
 
 class Critics(nn.Module):
-    """Two independent critics. The result is logits [critic, sample, atom]."""
+    """Independent critics. The result is logits [critic, sample, atom]."""
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        self.network = Network(2, inputs, args.critic_hidden_dim, args.critic_num_blocks, args.critic_num_bins, args)
+        sizes = args.critic_hidden_dim, args.critic_num_blocks, args.critic_num_bins
+        self.network = Network(2 if args.use_cdq else 1, inputs, *sizes, args)
 
     def forward(self, obs: Tensor, actions: Tensor, half: int | None = None) -> Tensor:
         return self.network(torch.cat([obs, actions], dim=1), half)
@@ -579,11 +581,13 @@ FAST = {
     "stagger": True,
     "eval_episodes": 10,
     "eval_interval": 0,
+    "bf16": True,
     "batch_size": 256,
     "gamma": 0.98,
     "n_step": 3,
     "actor_hidden_dim": 64,
     "actor_num_blocks": 1,
+    "use_cdq": False,
     "critic_hidden_dim": 128,
     "critic_num_blocks": 1,
     "critic_num_bins": 51,

@@ -36,6 +36,7 @@ ALGORITHM = "sac"  # a run folder opens only in a script with the same value
 @dataclass
 class Args:
     env_id: str = "Hopper-v4"  # a Gymnasium id, dm_control/<domain>-<task>-v0, or my_module:MyEnv-v0
+    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 1_000_000  # transitions over all envs, rounded down to whole iterations
     seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
@@ -343,8 +344,26 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(actor.act, args, evaluation.videos(args, each_episode=True)).summary()
 
 
+# Presets
+
+FAST = {
+    "total_timesteps": 400_000,
+    "num_envs": 4,
+    "hidden_size": 128,
+    "batch_size": 128,
+    "gamma": 0.98,
+    "policy_lr": 1e-3,
+    "tau": 0.01,
+}
+
+
+def presets(args: Args) -> cli.Presets:
+    """The values that replace the defaults, weakest first. The command line overrides them all."""
+    return {"preset fast": FAST} if args.preset == "fast" else {}
+
+
 def parse_args(argv: list[str] | None = None) -> Args:
-    return cli.parse_args(Args, argv, ALGORITHM, lambda args: {}, __doc__)
+    return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """A pass of torch's compiler that rewrites a CPU graph's matrix products, and keeps small results out of large loops.
 
 With bfloat16, only a large product changes. Its operands are rounded on the way in and its result is float32 again, so
-weights, statistics and losses stay float32, as do thin products such as a network's first and last layers.
+weights, statistics and losses stay float32, as do thin products, which most first and last layers are.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _THINNEST = 64
-_FEWEST_FLOPS = 8e6  # a call of oneDNN costs some 35 microseconds more than one of MKL
+_FEWEST_FLOPS = {True: 4e6, False: 8e6}  # by `bf16`: below these, the rounding or the call costs more than it saves
 
 
 @torch.library.custom_op("cleanrl::onednn_product", mutates_args=(), tags=[torch.Tag.flexible_layout])
@@ -45,6 +45,11 @@ def _add(graph: Graph, operator: Any, *inputs: Any) -> Node:
     with examples[0].fake_mode:
         node.meta["val"] = operator(*examples)
     return node
+
+
+def _transposed(graph: Graph, node: Node) -> Node:
+    *stacked, rows, columns = range(_example(node).ndim)
+    return _add(graph, aten.permute.default, node, [*stacked, columns, rows])
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -92,7 +97,7 @@ class CpuPass(CustomGraphPass):
         if 1 in (rows, columns):
             terms = _add(graph, aten.mul.Tensor, *(_add(graph, aten.unsqueeze.default, *x) for x in ((a, -1), (b, -3))))
             return _add(graph, aten.sum.dim_IntList, terms, [-2])
-        large = min(rows, inner, columns) >= _THINNEST and 2 * rows * inner * columns >= _FEWEST_FLOPS
+        large = min(rows, inner, columns) >= _THINNEST and 2 * rows * inner * columns >= _FEWEST_FLOPS[self.bf16]
         if large and _example(a).dtype == torch.float32:
             if self.bf16:  # torch gives these to oneDNN
                 convert = torch.ops.prims.convert_element_type.default
@@ -100,4 +105,7 @@ class CpuPass(CustomGraphPass):
                 return _add(graph, convert, _add(graph, multiply, *rounded), torch.float32)
             if self.onednn:
                 return _add(graph, torch.ops.cleanrl.onednn_product.default, a, b)
+        if columns < _THINNEST <= min(rows, inner):  # MKL takes half the time for a result that is wide, not tall
+            swapped = _add(graph, multiply, _transposed(graph, b), _transposed(graph, a))
+            return _transposed(graph, swapped)
         return _add(graph, multiply, a, b)

@@ -1,9 +1,11 @@
 """Machine set-up: cores, memory, the compiler and its cache, and the GL backend. A user's variables always win."""
 
+import ctypes
 import functools
 import gc
 import importlib
 import os
+import platform
 import random
 import shutil
 import sys
@@ -54,10 +56,19 @@ def _rank() -> int:
 
 def _set_up(args: Any) -> None:
     """What torch and JAX scripts both need: the GL backend, and seeds for the generators that envs may draw from."""
+    _keep_freed_memory()
     filming = args.capture_video or (getattr(args, "render_interval", 0) and not args.evaluate)
     choose_gl(bool(filming), args.render)
     random.seed(args.seed + (_rank() << 32))
     np.random.seed([args.seed % 2**32, _rank()] if _rank() else args.seed % 2**32)
+
+
+def _keep_freed_memory() -> None:
+    """glibc would give an update's temporaries back to the system, and take a page fault on each in the next update."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def _job_memory(root: Path = Path("/")) -> Iterator[int]:

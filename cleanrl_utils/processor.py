@@ -42,11 +42,15 @@ def _settle_bf16(args: Any, on_cpu: bool, compiles: bool = True) -> None:
 
 
 def prefers_onednn() -> bool:
-    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's cores. oneDNN uses it."""
+    """torch multiplies float32 with MKL, which leaves AVX-512 unused on AMD's cores. oneDNN uses it.
+
+    That pays from Zen 5 (family 26) on. Zen 4 takes AVX-512 in two halves, so there the libraries are level.
+    """
     choice = os.environ.get("CLEANRL_PRODUCTS", "auto")
     require(choice in ("auto", "torch", "onednn"), "CLEANRL_PRODUCTS must be auto, torch or onednn")
     if choice == "auto":
-        return _facts().get("vendor_id") == "AuthenticAMD" and "avx512f" in _flags()
+        amd = _facts().get("vendor_id") == "AuthenticAMD"
+        return amd and int(_facts()["cpu family"]) >= 26 and "avx512f" in _flags()
     return choice == "onednn"
 
 

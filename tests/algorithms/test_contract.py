@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, evaluate, only_run, python, read_json, resume, scalars, weights
-from scripts import FIXTURES, TINY, argv, load
+from scripts import FIXTURES, RELEASED, TINY, argv, load
 
 from cleanrl_utils.errors import UserError
 
@@ -100,7 +100,7 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     assert {key for key in result if "success" not in key} == {"steps", "seconds", "train_return", "eval_return"}
 
 
-@each_script
+@pytest.mark.parametrize("name", RELEASED)
 def test_a_finished_run_folder_in_format_1_plays_and_resumes(name, tmp_path):
     shutil.unpack_archive(FIXTURES / f"{name}.zip", tmp_path)
     script, folder = load(name), only_run(tmp_path)

@@ -16,6 +16,8 @@ from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError
 
 each_gymnasium_script = pytest.mark.parametrize("name", GYMNASIUM)
+SLOW_TO_TRACE = ["ppo_playground_jax", "fasttd3_multitask", "fasttd3_playground"]
+SLOW_TO_TRACE += ["td3_continuous_action", "sac_continuous_action", "flashsac_continuous_action", "flashsac_playground"]
 SEVERAL = "--env-id Pendulum-v1 --num-envs 2 --env-backend auto --num-workers 0"
 BONUS = """
 class Bonus(gym.RewardWrapper):
@@ -64,7 +66,7 @@ def test_make_env_can_return_any_env_and_wrappers_see_the_time_limit(name, copy_
 def test_any_vector_env_can_take_the_bridges_place(name, copy_of, tmp_path):
     make = "[lambda: make_env(args.env_id, None, args, True)] * args.num_envs"
     envs = f"gym.vector.SyncVectorEnv({make}, autoreset_mode=MODE)"
-    envs = f"ToTorch({envs}, device)" if "fasttd3" in name else envs
+    envs = f"ToTorch({envs}, device)" if name.startswith(("fasttd3", "flashsac")) else envs
     bridge = re.search(r"gym_vector\.training_envs\(.*", (ROOT / f"cleanrl/{name}.py").read_text())[0]
     before = "from cleanrl_utils.envs.tensors import ToTorch\nMODE = 'SameStep'"
     script = copy_of(name, (bridge, envs), before=before)
@@ -100,11 +102,13 @@ def test_a_playground_wrapper_shapes_the_learning_and_not_the_scores(name, copy_
     robot = "" if name.endswith("jax") else "--env-id Go1Handstand --eval-episodes 0"  # of which EnvPool has a port
     folder = launcher(name, script).train(tmp_path, robot)
     assert backend(folder) == "jax" and (not robot or "make_env wraps or changes the task" in capsys.readouterr().out)
-    tag = {"fasttd3": "env_rewards", "sac": "losses/qf_loss", "ppo": "training/v_loss"}[name.split("_")[0]]
+    if name.startswith("flashsac"):  # it logs nothing on the rewards' own scale
+        assert storage.load_tree(folder / "checkpoint.npz")["state"]["explorer"]["scaler.mean"] > 99
+    else:
+        tag = {"fasttd3": "env_rewards", "sac": "losses/qf_loss", "ppo": "training/v_loss"}[name.split("_")[0]]
+        assert scalars(folder, tag)[-1][1] > 99
     result = read_json(folder / "result.json")
-    assert (
-        scalars(folder, tag)[-1][1] > 99 and abs(result["train_return"]) < 50 and abs(result["eval_return"] or 0) < 50
-    )
+    assert abs(result["train_return"]) < 50 and abs(result["eval_return"] or 0) < 50
 
 
 COUNTS = """
@@ -168,7 +172,7 @@ def test_added_state_and_a_flag_that_the_loop_changes_survive_resuming(name, cop
     torch.testing.assert_close(after["adam"].state_dict()["state"], before["adam"].state_dict()["state"])
 
 
-@pytest.mark.parametrize("name", quick_but("ppo_playground_jax", "fasttd3_multitask", "fasttd3_playground"))
+@pytest.mark.parametrize("name", quick_but(*SLOW_TO_TRACE))
 def test_a_flag_on_a_schedule_takes_effect_without_compiling_each_time(name, copy_of, tmp_path, monkeypatch, capsys):
     """Torch traces as usual, but generates no code, which would take a minute. The tutorial's test does generate it."""
     compile = torch.compile

@@ -15,7 +15,16 @@ FASTTD3 = """
     orthogonal Scaler SimbaBlock SimbaNetwork ReplayBuffer sample_windows sample precision act
     update_critics update_actor
 """
+FLASHSAC = """
+    Agent Batch critic_loss actor_loss alpha_loss squash project_distribution learning_rate Linear BatchNorm Block
+    Network project_weights Actor Critics RewardScaler ReplayBuffer make_batch act hold_lengths precision update_actor
+    update_critics learn log_evaluation export_onnx
+"""
+OFF_POLICY = "make_env mlp Critic Batch step_envs score export_onnx load_policy evaluate"
 SHARED = {
+    ("flashsac_continuous_action", "flashsac_playground"): FLASHSAC,
+    ("flashsac_continuous_action", "ppo_continuous_action"): "make_env",
+    ("ddpg_continuous_action", "sac_continuous_action"): OFF_POLICY,
     ("fasttd3_playground", "fasttd3_continuous_action"): f"{FASTTD3} RewardScaler Policy Critics Agent make_batch",
     ("fasttd3_playground", "fasttd3_multitask"): f"{FASTTD3} export_onnx",
     ("ppo_continuous_action", "fasttd3_continuous_action"): "make_env",
@@ -44,6 +53,14 @@ def test_shared_definitions_are_identical(scripts):
         assert first[name] == second[name]
 
 
+def test_td3_differs_from_ddpg_only_where_the_algorithms_do():
+    ddpg, td3 = map(definitions, ("ddpg_continuous_action", "td3_continuous_action"))
+    changed = {name for name in td3.keys() - {None} if td3[name] != ddpg.get(name)}
+    maths = {"target_actions", "td_targets", "critic_loss", "actor_loss", "gradient_steps"}
+    assert changed == {"ALGORITHM", "Args", "Agent", "train", *maths}
+    assert td3["train"].replace('torch.randn_like(batches["actions"]), ', "") == ddpg["train"]
+
+
 def test_the_ddpg_scripts_have_the_same_flags():
     in_torch, in_jax = (re.sub(" +#.*", "", definitions(x)["Args"]) for x in ("ddpg_continuous_action", "ddpg_jax"))
     assert re.sub(r" +(export_onnx|torch_deterministic):.*\n", "", in_torch) == in_jax
@@ -54,7 +71,14 @@ def test_a_script_stays_short_and_comes_to_its_loss_early(script):
     source = (ROOT / "cleanrl" / f"{script}.py").read_text()
     layout = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
     tokens = [x for x in tokenize.generate_tokens(io.StringIO(source).readline) if x.type not in layout]
-    limits = {"fasttd3": 7500, "playground": 6000, "ddpg": 4000, "": 4400}
+    limits = {
+        "fasttd3": 7500,
+        "flashsac_playground": 6500,
+        "flashsac": 6000,
+        "playground": 6000,
+        "ddpg": 4000,
+        "": 4400,
+    }
     assert len(tokens) <= next(limit for word, limit in limits.items() if word in script)
     first_loss = source[: re.search(r"^def \w+_loss", source, re.M).start()].count("\n") + 1
     assert first_loss <= (300 if "playground" in script else 200)

@@ -17,13 +17,13 @@ import numpy as np
 import pytest
 from helpers import ROOT, evaluate, only_run, read_json, resume, scalars, weights
 from pytest import approx
-from scripts import FIXTURES, TINY, load
+from scripts import FIXTURES, RELEASED, load
 
 from cleanrl_utils.errors import UserError
 
 NAMES = read_json(ROOT / "tests/data/release_names.json")  # module: {name: its parameters, "=" marking a default}
 FLAGS = read_json(ROOT / "tests/data/release_flags.json")
-each_script = pytest.mark.parametrize("name", TINY)
+each_script = pytest.mark.parametrize("name", RELEASED)
 
 
 @pytest.mark.parametrize("module", NAMES)

@@ -25,6 +25,7 @@ def redraw(monkeypatch):
 def checkout(tmp_path):
     for name in ("docs", "benchmark/results"):
         shutil.copytree(ROOT / name, tmp_path / name)
+    shutil.copy(ROOT / "README.md", tmp_path)
     return tmp_path
 
 

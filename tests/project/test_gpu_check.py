@@ -1,40 +1,123 @@
-"""benchmark/gpu_check.sh in its CPU mode."""
+"""The queue of GPU measurements, without a GPU. Where an item's work does not matter, a DOUBLE does it."""
 
-import importlib.util
+import importlib
+import json
 import subprocess
 import sys
+import time
 
 import pytest
 from helpers import ROOT, user_env
 from scripts import TINY
 
+from cleanrl_utils.errors import UserError
 
-def check(flags):
-    command = [ROOT / "benchmark/gpu_check.sh", "--no-cuda", *flags.split()]
-    done = subprocess.run(command, env=user_env(PYTHON=sys.executable), capture_output=True, text=True)
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in done.stdout.splitlines() if "|" in line]
-    return done, {row[0]: row[1:] for row in rows[2:]}
+DOUBLE = """
+import json, pathlib, sys, time
+kind, folder = sys.argv[1], pathlib.Path(sys.argv[2])
+print("the log of", kind, flush=True)
+began = time.time()
+if kind == "crashes":
+    sys.exit(3)
+time.sleep(600 if kind == "hangs" else 0)
+(folder / "ready").touch()
+sys.stdin.readline()
+turn = time.time()
+time.sleep(0.5)
+outcome = {"status": "ok", "figure": "a | b", "numbers": [began, turn, time.time()]}
+(folder / "part").write_text(json.dumps(outcome))
+(folder / "part").rename(folder / "outcome.json")
+"""
 
 
-def test_it_compares_and_times():
-    done, rows = check("--only bridge ddpg_jax")
-    assert done.returncode == 0 and [row[-1] for row in rows.values()] == ["ok", "ok"], done.stderr
-    _, difference, *rates, _ = rows["ddpg_jax"]
-    assert float(difference) < 0.05 and all(int(rate.replace(",", "")) > 0 for rate in rates)
-
-
-def test_it_names_what_is_missing_and_fails_on_what_is_late(monkeypatch, capsys):
+@pytest.fixture
+def gpu(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmark")
-    gpu_check, find_spec = importlib.import_module("gpu_check"), importlib.util.find_spec
-    assert set(gpu_check.CHECKS) == set(TINY)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *x: None if name == "flax" else find_spec(name, *x))
-    with pytest.raises(SystemExit, match="True"):
-        gpu_check.main(gpu_check.Args(["ddpg_jax", "ppo_continuous_action"], cuda=False, seconds=0))
-    table = capsys.readouterr().out
-    assert "skipped: no flax" in table and "timed out; try --only ppo_continuous_action" in table
+    importlib.import_module("gpu.schedule")
+    return importlib.import_module("gpu")
+
+
+@pytest.fixture
+def run(gpu, tmp_path):
+    """Runs items, each given as (name, what its double does), and returns their statuses and the results."""
+
+    def run(*pairs, seconds=60, modules=()):
+        limits = {"hangs": 1}
+        items = [gpu.items.Item(name, "ddpg_jax", kind, modules, seconds=limits.get(kind, 60)) for name, kind in pairs]
+        host = gpu.schedule.Host("A card", False, tmp_path, tmp_path / "benchmark/results/gpu.jsonl")
+
+        def command(item, folder, cuda):
+            return [sys.executable, "-c", DOUBLE, item.measure, str(folder)]
+
+        return gpu.schedule.run(items, host, 2, time.monotonic() + seconds, command), gpu.results.read(host.output)
+
+    return run
+
+
+def test_every_script_has_a_check(gpu):
+    assert set(gpu.items.CHECKS) == set(TINY)
+
+
+@pytest.mark.parametrize("cuda", [True, False])
+def test_every_items_flags_are_valid(gpu, cuda, tmp_path):
+    for item in gpu.items.ITEMS.values():
+        job = importlib.import_module("gpu.worker").Job(item, tmp_path, cuda)
+        job.script.parse_args([*job.flags, *(f"--total-timesteps={x}" for x in job.lengths)]).check()
+
+
+def test_items_start_side_by_side_and_are_timed_in_turn(run):
+    _, results = run(("first", "works"), ("second", "works"))
+    (_, _, first_ended), (second_began, second_turn, _) = (result["numbers"] for result in results)
+    assert second_began < first_ended < second_turn
+    assert {"card", "versions", "commit", "script_version", "processor"} <= results[0].keys()
+
+
+def test_a_crash_or_a_hang_costs_that_item_alone_and_keeps_its_log(run, tmp_path):
+    statuses, results = run(("a", "crashes"), ("b", "hangs"), ("c", "works"))
+    assert statuses == {"a": "failed", "b": "failed", "c": "ok"}
+    assert [result["figure"] for result in results[:2]] == ["exit code 3", "no result within 1 s"]
+    assert next(tmp_path.glob("*/b-*/log.txt")).read_text() == "the log of hangs\n"
+
+
+def test_what_cannot_run_is_not_recorded(run):
+    assert run(("a", "works"), modules=("not_installed",)) == ({"a": "skipped"}, [])
+    assert run(("a", "works"), seconds=0.2) == ({"a": "unfinished"}, [])
+    assert run(("check_ddpg_jax", "crashes"), ("a", "works"))[0] == {"check_ddpg_jax": "failed", "a": "skipped"}
+
+
+def test_a_result_stands_for_one_card_and_one_version_and_the_docs_say_so(gpu, run, tmp_path, monkeypatch):
+    tables = importlib.import_module("drawing.gpu_tables").tables
+    assert tables(tmp_path)["gpu_scripts"][1:] == [["All", "Not run in its present form"]]
+    _, (result,) = run(("check_ddpg_jax", "works"))
+    assert gpu.results.stands(result, "A card") and not gpu.results.stands(result, "Another")
+    assert not gpu.results.stands(result | {"status": "failed"}, "A card")
+    assert tables(tmp_path)["gpu_items"][1] == ["`check_ddpg_jax`", "A card", r"Ok: a \| b"]
+    assert ["`ddpg_jax.py`", "Checked"] in tables(tmp_path)["gpu_scripts"]
+    monkeypatch.setattr(gpu.results, "version", lambda script: "edited")
+    assert not gpu.results.stands(result, "A card") and len(tables(tmp_path)["gpu_scripts"]) == 2
+
+
+def test_a_damaged_result_is_named(gpu, tmp_path):
+    (path := tmp_path / "gpu.jsonl").write_text('{"item": "che')
+    with pytest.raises(UserError, match="line 1 of"):
+        gpu.results.read(path)
+
+
+def rehearse(work, flags):
+    command = [ROOT / "benchmark/gpu_check.sh", "--no-cuda", "--work", work, *flags.split()]
+    done = subprocess.run(command, env=user_env(PYTHON=sys.executable), capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout, [json.loads(line) for line in (work / "rehearsal.jsonl").read_text().splitlines()]
+
+
+def test_a_rehearsal_records_a_real_check_once(tmp_path):
+    _, (result,) = rehearse(tmp_path, "--only check_ddpg_jax")
+    assert result["status"] == "ok" and result["numbers"]["difference"] < 0.05
+    output, results = rehearse(tmp_path, "--only check_ddpg_jax")
+    assert "1 of 1 items have a result" in output and results == [result]
 
 
 @pytest.mark.slow
-def test_every_script_passes():
-    done, rows = check("--seconds 3600")
-    assert done.returncode == 0 and {row[-1] for row in rows.values()} == {"ok"}, done.stdout + done.stderr
+def test_the_whole_rehearsal_passes(gpu, tmp_path):
+    _, results = rehearse(tmp_path, "--minutes 90")
+    assert [result["item"] for result in results] == list(gpu.items.ITEMS)

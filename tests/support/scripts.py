@@ -19,7 +19,7 @@ DDPG = (
     "--hidden-size 8 --eval-episodes 2 --checkpoint-interval 32"
 )
 PLAYGROUND, FASTTD3 = f"{playground.ENVS} --checkpoint-interval 48", f"{fasttd3_helpers.TINY} --save-interval 6"
-TINY = {
+RELEASED = {  # in cd6cf31
     "ppo_continuous_action": PPO,
     "rpo_continuous_action": PPO,
     "ddpg_continuous_action": f"{DDPG} --no-compile",
@@ -34,6 +34,16 @@ TINY = {
         "--num-envs 2 --num-steps 8 --num-minibatches 2 --update-epochs 1 --total-timesteps 48 "
         "--max-episode-steps 10 --eval-episodes 2 --checkpoint-interval 32"
     ),
+}
+FLASHSAC = (
+    "--no-compile --max-episode-steps 10 --total-timesteps 96 --learning-starts 80 --batch-size 8 --eval-episodes 2 "
+    "--actor-hidden-dim 8 --actor-num-blocks 1 --critic-hidden-dim 8 --critic-num-blocks 1 --checkpoint-interval 32"
+)
+TINY = RELEASED | {
+    "td3_continuous_action": f"{DDPG} --no-compile",
+    "sac_continuous_action": f"{DDPG} --no-compile",
+    "flashsac_continuous_action": f"{FLASHSAC} --env-id Pendulum-v1 --env-backend gymnasium --num-workers 0",
+    "flashsac_playground": f"{FLASHSAC} --env-id CartpoleBalance --num-envs 4 --num-eval-envs 2",
 }
 
 
@@ -68,6 +78,6 @@ def write_fixture(name):
 
 
 if __name__ == "__main__":
-    for name in TINY:
+    for name in RELEASED:
         if not (FIXTURES / f"{name}.zip").exists():  # one that a release wrote is never replaced
             write_fixture(name)

@@ -101,8 +101,11 @@ def test_wandb_mirrors_the_log_inside_the_run_folder(tmp_path):
     assert {item.key: item.value_json for record in records for item in record.config.update}["num_envs"] == "2"
     rows = [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in record.history.item} for record in records]
     mirrored = [(row["global_step"], row["charts/episodic_return"]) for row in rows if "charts/episodic_return" in row]
-    assert len(mirrored) == 8
-    np.testing.assert_allclose(mirrored, scalars(folder, "charts/episodic_return"), rtol=1e-6)
+    episodes = np.array(scalars(folder, "charts/episodic_return"))
+    logging_step = np.ceil(episodes[:, 0] / 32) * 32
+    means = [(step, episodes[logging_step == step, 1].mean()) for step in (32, 64, 96)]
+    assert len(episodes) == 8
+    np.testing.assert_allclose(mirrored, means, rtol=1e-6)
 
 
 def test_a_terminal_gets_a_bar_and_a_file_gets_plain_lines(tmp_path):
