@@ -149,7 +149,8 @@ class Batch(TypedDict):
 def critic_loss(agent: Agent, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
     """The cross-entropy to the lower target's distribution, and alpha log pi(a' | s') for each sample."""
     with torch.no_grad():
-        next_actions, log_probs = squash(*agent.actor(batch["next_obs"]), noise)
+        mean, log_std = agent.actor(batch["next_obs"])
+        next_actions, log_probs = squash(mean, log_std, noise)
         obs = torch.cat([batch["obs"], batch["next_obs"]])  # batch norm sees both, in the targets and the critics alike
         actions = torch.cat([batch["actions"], next_actions])
         probabilities = agent.targets(obs, actions, half=1).softmax(-1)
@@ -278,12 +279,12 @@ def project_weights(network: nn.Module) -> None:
     """Give each unit's incoming weights a length of 1, and each norm's parameters a mean square of 1 per feature."""
     for layer in network.modules():
         if isinstance(layer, Linear):
-            layer.weight /= layer.weight.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-8)
+            layer.weight.div_(layer.weight.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-8))
         elif isinstance(layer, BatchNorm | Network):
             parameters = [layer.gain, layer.offset] if isinstance(layer, BatchNorm) else [layer.rms_gain]
             squares = sum(x.square().sum(1, keepdim=True) for x in parameters)
             for parameter in parameters:
-                parameter *= (parameter.shape[1] / (squares + 1e-8)) ** 0.5
+                parameter.mul_((parameter.shape[1] / (squares + 1e-8)) ** 0.5)
 
 
 class Actor(nn.Module):
@@ -400,7 +401,8 @@ def make_batch(columns: dict[str, Tensor], slots: Tensor, envs: Tensor, scaler: 
 @compiled(graph=False)
 @torch.no_grad()
 def act(actor: Actor, obs: Tensor, noise: Tensor) -> Tensor:
-    return squash(*actor(obs), noise)[0]
+    mean, log_std = actor(obs)
+    return (mean + log_std.exp() * noise).tanh()
 
 
 def hold_lengths(uniform: Tensor, args: Args) -> Tensor:
@@ -431,9 +433,9 @@ class Explorer(nn.Module):
 
     def choose(self, policy: Policy, learning: bool) -> Tensor:
         due = self.steps_to_hold == 0
-        self.noise = torch.where(due[:, None], torch.randn_like(self.noise), self.noise)
+        self.noise.copy_(torch.where(due[:, None], torch.randn_like(self.noise), self.noise))
         lengths = hold_lengths(torch.rand_like(self.returns), self.args)
-        self.steps_to_hold = torch.where(due, lengths, self.steps_to_hold) - 1
+        self.steps_to_hold.copy_(torch.where(due, lengths, self.steps_to_hold) - 1)
         self.actions = act(policy.actor, self.obs, self.noise) if learning else 2 * torch.rand_like(self.noise) - 1
         return policy.stretch(self.actions)
 
@@ -446,8 +448,8 @@ class Explorer(nn.Module):
         self.obs = obs
         returns = self.args.gamma * self.returns + rewards
         self.scaler.update(returns)
-        self.returns = torch.where(ended, 0, returns)
-        self.steps_to_hold = torch.where(ended, 0, self.steps_to_hold)
+        self.returns.copy_(torch.where(ended, 0, returns))
+        self.steps_to_hold.masked_fill_(ended, 0)
 
 
 def precision(like: Tensor, args: Args) -> torch.autocast:

@@ -66,7 +66,7 @@ def compile_unchecked(function: Callable[..., Any], inputs: tuple[Any, ...]) -> 
         with torch._functorch.config.patch(
             bypass_autograd_cache_key=False, bundled_autograd_cache=False, strict_autograd_cache=False
         ):
-            kernels = compile_fx(graph, examples, config_patches=options)
+            kernels: Any = compile_fx(graph, examples, config_patches=options)
         methods = dict.fromkeys(SerializableCallable.__abstractmethods__) | {"__call__": staticmethod(kernels)}
         return type("Kernels", (SerializableCallable,), methods)()
 

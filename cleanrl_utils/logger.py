@@ -119,6 +119,7 @@ class Logger:
         """One row for W&B, with the mean of the episodes since the last. A row takes half a millisecond to send."""
         means = {tag: statistics.fmean(numbers) for tag, numbers in self.unsent.items()}
         self.unsent.clear()
+        assert self.wandb
         self.wandb.log({**means, **values, "global_step": step})
 
     def episode(self, step: int, episodic_return: float, length: int, more: Mapping[str, float] | None = None) -> None:

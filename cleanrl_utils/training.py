@@ -229,7 +229,7 @@ class Run:
             return
         self._started = True
         setup = self._setup | {"device": str(self._setup["device"]), "compiled": self._compiled}
-        if hasattr(self.args, "bf16") and setup["device"].lower().startswith(("cpu", "tfrt_cpu")):
+        if hasattr(self.args, "bf16") and str(setup["device"]).lower().startswith(("cpu", "tfrt_cpu")):
             setup["precision"] = "bf16" if self.args.bf16 else "fp32"
         if getattr(self.args, "overlap", False):
             setup["simulator_thread"] = self._simulator_thread is not None

@@ -26,7 +26,7 @@ class Program:
 
     def __init__(self, sim: MjxEnvs) -> None:
         self.sim = sim
-        self.structure = jax.tree.structure(sim.shapes)
+        self.structure: Any = jax.tree.structure(sim.shapes)
         self.restart = jax.jit(self._restart, donate_argnums=0)
         self.take_spares = jax.jit(self._take_spares, donate_argnums=0)
         self.step = jax.jit(self._step, donate_argnums=0)
