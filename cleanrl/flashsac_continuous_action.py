@@ -578,12 +578,15 @@ def evaluate(args: Args) -> dict[str, float]:
 # Presets
 
 FAST = {
-    "total_timesteps": 500_000,
-    "num_envs": 16,
-    "stagger": True,
+    "total_timesteps": 800_000,
     "eval_episodes": 10,
     "eval_interval": 0,
     "bf16": True,
+    "overlap": True,
+    "num_envs": 32,
+    "stagger": True,
+    "short_envs": 0.5,
+    "updates_per_interaction_step": 2.0,
     "batch_size": 256,
     "gamma": 0.98,
     "n_step": 3,
@@ -595,7 +598,8 @@ FAST = {
     "critic_num_bins": 51,
     "critic_target_update_tau": 0.05,
     "expansion": 2,
-    "learning_rate_peak": 1e-3,
+    "temp_initial_value": 0.003,
+    "learning_rate_peak": 2e-3,
     "learning_rate_end": 1e-4,
     "full_actor_schedule": True,
 }

@@ -1,6 +1,7 @@
 """EnvPool for torch scripts: its names for tasks, and pools that load neither JAX nor needless textures."""
 
 import ctypes
+import importlib.util
 import re
 import shutil
 import sys
@@ -45,6 +46,8 @@ def task_name(env_id: str) -> str | None:
     elif env_id.startswith("MetaWorld/") or _is_gymnasiums(env_id):
         name = env_id
     else:
+        return None
+    if not importlib.util.find_spec("envpool"):  # as on a GPU host without a network
         return None
     with _envpool() as envpool:
         module = envpool.registration.registry.specs.get(name, [""])[0]

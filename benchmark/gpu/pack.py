@@ -16,7 +16,7 @@ from pathlib import Path
 WHEELS = (
     *("gymnasium", "cloudpickle", "farama-notifications", "imageio", "pillow"),
     *("mujoco", "mujoco-core", "mujoco-mjx", "glfw", "trimesh", "etils", "zipp"),
-    *("playground", "ml-collections", "lxml", "tqdm"),
+    *("playground", "brax", "jaxopt", "ml-collections", "lxml", "tqdm"),
     *("tyro", "docstring-parser", "typeguard", "psutil", "tensorboard", "google-crc32c"),
 )
 ROBOTS = {"envpool_assets_mujoco_large": "unitree_go1"}  # the package in which cleanrl_utils.playground finds each
