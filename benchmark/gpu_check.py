@@ -4,6 +4,7 @@ An item is left out if it has a result for this card and this version of its scr
 benchmark/redraw.py to bring the docs up to date.
 """
 
+import signal
 import sys
 import time
 from dataclasses import dataclass, field
@@ -44,6 +45,7 @@ def main(args: Args) -> None:
     waiting = [item for item in wanted if item.name not in done]
     print(f"{card}: {len(wanted) - len(waiting)} of {len(wanted)} items have a result in {output}", flush=True)
     jobs = args.jobs or max(1, machine.cores() // 3)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the items' processes are stopped too
     outcomes = schedule.run(waiting, schedule.Host(card, args.cuda, args.work, output), jobs, deadline)
     sys.exit("failed" in outcomes.values())
 

@@ -22,8 +22,8 @@ PLAYGROUND = ("jax", "mujoco_playground")
 PPO = "--env-id Pendulum-v1 --env-backend gymnasium --num-steps 128 --num-minibatches 2 --update-epochs 2"
 DDPG = "--env-id Pendulum-v1 --learning-starts 256"
 BRAX = "--preset fast --unroll-length 8 --num-updates-per-batch 1"
-FASTTD3 = "--preset fast --no-amp"  # mixed precision would hide a real difference; tests/test_cuda.py checks it
-FLASHSAC = "--preset fast --num-envs 4 --learning-starts 256"
+FASTTD3 = "--preset fast --no-amp --no-bf16"  # mixed precision would hide a difference; see tests/test_cuda.py
+FLASHSAC = "--preset fast --no-bf16 --num-envs 4 --learning-starts 256"
 PENDULUMS = "--env-id Pendulum-v1 --env-backend gymnasium --num-workers 0"
 CHECKS = {  # script: modules, flags, and --total-timesteps for a few updates
     "fasttd3_playground": (PLAYGROUND, f"{FASTTD3} --env-id CartpoleBalance", 16),
