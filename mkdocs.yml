@@ -15,6 +15,9 @@ nav:
       - PPO: ppo.md
       - RPO: rpo.md
       - DDPG: ddpg.md
+      - TD3: td3.md
+      - SAC: sac.md
+      - FlashSAC: flashsac.md
       - FastTD3: fasttd3.md
       - FastTD3 beyond Playground: fasttd3_simulators.md
       - PPO and SAC on Playground: playground.md

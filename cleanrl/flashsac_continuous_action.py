@@ -585,7 +585,6 @@ FAST = {
     "overlap": True,
     "num_envs": 32,
     "stagger": True,
-    "short_envs": 0.5,
     "updates_per_interaction_step": 2.0,
     "batch_size": 256,
     "gamma": 0.98,

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 Table = list[list[str]]
+SCRIPTS = [path.stem for path in Path(__file__).parents[2].glob("cleanrl/[!_]*.py")]
 NAMES = {
     "sb3": "Stable-Baselines3",
     "sbx": "SBX",
@@ -19,9 +20,16 @@ NAMES = {
     "default": "Compiled",
     "published": "Published, one env",
     "fast": "`--preset fast --short-envs 0`, 32 envs",
-    **{x: f"**`{x}.py`**" for x in ("ddpg_continuous_action", "ddpg_jax", "ppo_playground", "ppo_playground_jax")},
+    **{x: f"**`{x}.py`**" for x in SCRIPTS},
+    **{f"{x} --bf16": f"**`{x}.py --bf16`**" for x in SCRIPTS},
 }
 RATE = {"Contender": "{contender}", "Steps/s (range)": "{steps_per_second:,.0f} ({slowest:,.0f}–{fastest:,.0f})"}
+OFF_POLICY = {
+    **RATE,
+    "× Stable-Baselines3": "{times_sb3:.2f}",
+    "× SBX": "{times_sbx:.2f}",
+    "Share of the fp32 peak": "{share_of_peak:.0%}",
+}
 LAYOUTS = {  # file: {title: the cell, as a format string over the file's columns}
     "speed_rpo": {
         "Settings": "{settings}",
@@ -30,11 +38,25 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "Start-up cold, warm (s)": "{startup_cold_s:.0f}, {startup_warm_s:.0f}",
         "Peak cold, warm (MB)": "{peak_cold_mb:,.0f}, {peak_warm_mb:,.0f}",
     },
-    "speed_ddpg": {
-        **RATE,
-        "× Stable-Baselines3": "{times_sb3:.2f}",
-        "× SBX": "{times_sbx:.2f}",
-        "Share of the peak": "{share_of_peak:.0%}",
+    "speed_products": {"Library": "{library}", "Precision": "{precision}", "GFLOP/s": "{gflops:.0f}"},
+    **dict.fromkeys(("speed_ddpg", "speed_td3", "speed_sac"), OFF_POLICY),
+    "speed_flashsac": {
+        "Sizes": "{sizes}",
+        "Precision": "{precision}",
+        "GFLOP": "{gflop:.2f}",
+        "Update (ms)": "{update_ms:.1f}",
+        "Share of the fp32 peak": "{share_of_peak:.0%}",
+    },
+    "speed_presets": {
+        "Script": "{script}",
+        "Flags": "{flags}",
+        "Steps/s": "{steps_per_second:,.0f}",
+        "Ratio": "{ratio:.2f}",
+    },
+    "memory_replay": {
+        "Script": "{script}",
+        "Buffer (MB): small, large": "{small_replay_mb:.0f}, {large_replay_mb:.0f}",
+        "Peak (MB): small, large": "{small_peak_mb:,.0f}, {large_peak_mb:,.0f}",
     },
     "speed_fasttd3_cpu": {
         "Mode": "{mode}",

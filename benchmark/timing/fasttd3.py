@@ -132,7 +132,7 @@ def compare(learners: dict[str, Parts], rounds: int) -> list[dict[str, Any]]:
 
 
 def learner_speed(env_id: str, rounds: int, output: Path) -> None:
-    learners = compiled_learners(["--env-id", env_id], MODES)
+    learners = compiled_learners(["--env-id", env_id, "--no-bf16"], MODES)
     write_table(compare(learners, rounds), output / f"speed_fasttd3_{'cuda' if GPU else 'cpu'}.csv", env_id)
     print(f"Peak memory grows by {memory_per_announced_byte(learners['eager']):.2f} times the announced replay size.")
 

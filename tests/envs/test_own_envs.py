@@ -190,7 +190,7 @@ def test_the_last_info_is_logged_and_success_becomes_a_rate(name, tmp_path):
     assert [x for _, x in scalars(folder, "info/is_success")][:3] == [1, 0, 1]
     assert [x for _, x in scalars(folder, "charts/success_rate")][:3] == pytest.approx([1, 1 / 2, 2 / 3])
     assert {x for _, x in scalars(folder, "info/distance")} == {0.75}
-    rate = 1 if "fasttd3" in name else 0.5  # which evaluates each episode in an env of its own
+    rate = 1 if name.startswith(("fasttd3", "flashsac")) else 0.5  # which evaluate each episode in an env of its own
     assert scalars(folder, "eval/success_rate")[-1][1] == evaluate(load(name), folder)["success_rate"] == rate
     assert (result(folder)["train_return"], result(folder)["train_success_rate"]) == (3, 0.5)
     assert result(folder)["eval_success_rate"] == rate

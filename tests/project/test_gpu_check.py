@@ -1,5 +1,6 @@
 """The queue of GPU measurements, without a GPU. Where an item's work does not matter, a DOUBLE does it."""
 
+import ast
 import importlib
 import json
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, user_env
+from helpers import ROOT, only_run, python, read_json, user_env
 from scripts import TINY
 
 from cleanrl_utils.errors import UserError
@@ -121,3 +122,25 @@ def test_a_rehearsal_records_a_real_check_once(tmp_path):
 def test_the_whole_rehearsal_passes(gpu, tmp_path):
     _, results = rehearse(tmp_path, "--minutes 90")
     assert [result["item"] for result in results] == list(gpu.items.ITEMS)
+
+
+LEARN = """
+import pathlib, sys
+from gpu import items, measures, worker
+flags = "--env-id Pendulum-v1 --no-compile --hidden-size 8 --learning-starts 0 --eval-episodes 1 --eval-interval 100"
+item = items.Item("a", "ddpg_continuous_action", "learn", (), flags, lengths=(2,), goal=float(sys.argv[2]))
+job = worker.Job(item, pathlib.Path(sys.argv[1]), False)
+job.take_turn = lambda: measures.SECONDS_TO_SAVE + 2
+print(measures.learn(job))
+"""
+
+
+def test_training_stops_in_time_and_goes_on_to_its_goal_in_the_next_call(tmp_path):
+    def call(goal):
+        done = python("-c", LEARN, tmp_path, goal, PYTHONPATH=str(ROOT / "benchmark"))
+        return ast.literal_eval(done.stdout.splitlines()[-1])
+
+    assert call(goal=1)["status"] == "unfinished"
+    reached = call(goal=-1e9)
+    (stopped_at,) = read_json(only_run(tmp_path / "runs") / "config.json")["resumed_at"]
+    assert reached["status"] == "ok" and reached["numbers"]["steps"] == stopped_at // 100 * 100 + 100
