@@ -8,7 +8,8 @@ launch() { python -m cleanrl_utils.benchmark --workers 1 "$@" || { status=$?; ((
 
 launch --command "python cleanrl/flashsac_continuous_action.py" --num-seeds 5 \
     --env-ids {HalfCheetah,Hopper,Walker2d,Ant,Humanoid}-v4 \
-    dm_control/{humanoid-{stand,walk,run},dog-{stand,walk,trot,run},cartpole-swingup_sparse}-v0 "$@"
+    dm_control/{humanoid-{stand,walk,run},dog-{stand,walk,trot,run}}-v0 \
+    dm_control/{cartpole-{balance,swingup}_sparse,pendulum-swingup}-v0 "$@"
 launch --command "python cleanrl/flashsac_playground.py" --num-seeds 5 \
     --env-ids {G1,T1}Joystick{Flat,Rough}Terrain "$@"
 exit $status

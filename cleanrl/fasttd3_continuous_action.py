@@ -660,6 +660,8 @@ TASKS: dict[str, dict[str, Any]] = {
 }
 FAST = {
     "total_timesteps": 20_000,
+    "bf16": True,
+    "overlap": True,
     "num_envs": 32,
     "num_eval_envs": 10,
     "batch_size": 256,
@@ -684,6 +686,7 @@ UNIT_REWARDS = re.compile(r"dm_control/|h1(hand)?-(stand|walk|run)-")  # from 0 
 FAST_WALKER = {"short_envs": 0.5, "saturation_penalty": 0.0}  # tuned on walker-run, and unsafe on a task that pays late
 FAST_HUMANOID = {
     "total_timesteps": 24_000,
+    "overlap": False,  # these envs get no thread, so the lag would buy nothing
     "num_envs": 8,  # a step takes 3 ms
     "num_updates": 1,
     "gamma": 0.97,

@@ -1,6 +1,7 @@
 """The tables of docs/speed.md, from the files that the speed benchmarks write. A table's first row is its titles."""
 
 import csv
+from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,12 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "Start-up cold, warm (s)": "{startup_cold_s:.0f}, {startup_warm_s:.0f}",
         "Peak cold, warm (MB)": "{peak_cold_mb:,.0f}, {peak_warm_mb:,.0f}",
     },
-    "speed_products": {"Library": "{library}", "Precision": "{precision}", "GFLOP/s": "{gflops:.0f}"},
+    "speed_products": {
+        "Processor": "{processor}",
+        "Library": "{library}",
+        "Precision": "{precision}",
+        "GFLOP/s": "{gflops:.0f}",
+    },
     **dict.fromkeys(("speed_ddpg", "speed_td3", "speed_sac"), OFF_POLICY),
     "speed_flashsac": {
         "Sizes": "{sizes}",
@@ -87,13 +93,6 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "Peak (MB)": "{peak_mb:,.0f}",
     },
     "speed_workers": {"One process": "{one_process:.0f}", "By default": "{default:.0f}", "Ratio": "{ratio:.2f}"},
-    "speed_release": {
-        "Script": "{script}",
-        "Settings": "{settings}",
-        "Steps/s: release, now": "{release_steps_per_second:,.0f}, {now_steps_per_second:,.0f}",
-        "Ratio (range)": "{ratio:.2f} ({lowest:.2f}–{highest:.2f})",
-        "Peak (MB): release, now": "{release_peak_mb:,.0f}, {now_peak_mb:,.0f}",
-    },
     "rlops_speed": {
         "Reader": "{reader}",
         "Runs × points": "{runs:,.0f} × {points:,.0f}",
@@ -111,9 +110,12 @@ def _value(cell: str) -> Any:
 
 def tables(results: Path) -> dict[str, Table]:
     made = {name: [list(layout)] for name, layout in LAYOUTS.items()}
+    files_by_host: dict[tuple[str, str], set[str]] = defaultdict(set)
     for name, layout in LAYOUTS.items():
         for path in sorted(results.glob(f"{name}.csv")):
             for row in csv.DictReader(path.read_text().splitlines()):
                 values = {"task": path.stem.split("_")[1]} | {key: _value(cell) for key, cell in row.items()}
                 made[name].append([cell.format(**values) for cell in layout.values()])
-    return made
+                files_by_host[row["processor"], row["cores"]].add(f"`{path.stem}`")
+    hosts = [[*host, ", ".join(sorted(files))] for host, files in files_by_host.items()]
+    return made | {"processors": [["Processor", "Cores", "Files in `benchmark/results/`"], *hosts]}

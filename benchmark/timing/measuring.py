@@ -1,5 +1,6 @@
 """What the speed benchmarks share: watching a process, reading its pace, the machine's peak, and writing a table."""
 
+import csv
 import os
 import tempfile
 import time
@@ -81,14 +82,17 @@ def product_speed(env_id: str, rounds: int, output: Path) -> None:
         for name in timed[0]:
             best = round(max(rates[name] for rates in timed) / 1e9)
             rows.append({"library": name, "precision": "bf16" if bf16 else "fp32", "gflops": best})
-    write_table(rows, output / "speed_products.csv", "Matrix products")
+    write_table(rows, output / "speed_products.csv", "Matrix products", keep_other_processors=True)
 
 
-def write_table(rows: list[dict[str, Any]], path: Path, title: str) -> None:
+def write_table(rows: list[dict[str, Any]], path: Path, title: str, keep_other_processors: bool = False) -> None:
     """Save the rows as CSV, each with the processor, and print them."""
-    host = processor.name(), machine.cores()
+    saved = [[*row.values(), processor.name(), machine.cores()] for row in rows]
+    if keep_other_processors and path.exists():
+        earlier = csv.DictReader(path.read_text().splitlines())
+        saved += [list(row.values()) for row in earlier if row["processor"] != processor.name()]
     path.parent.mkdir(parents=True, exist_ok=True)
-    spreadsheet.write_rows(path, [[*rows[0], "processor", "cores"], *([*row.values(), *host] for row in rows)])
+    spreadsheet.write_rows(path, [[*rows[0], "processor", "cores"], *saved])
     table = Table(*(name.replace("_", "\n") for name in rows[0]), title=title)
     for row in rows:
         table.add_row(*map(str, row.values()))

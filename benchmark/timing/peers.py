@@ -164,8 +164,13 @@ def off_policy_model(library: str, algorithm: str, args: SimpleNamespace) -> Any
     settings["train_freq"] = args.policy_frequency  # as in the scripts; SBX compiles these steps into one call
     settings["gradient_steps"] = args.policy_frequency
     settings["policy_kwargs"] = {"net_arch": [args.hidden_size] * 2, "n_critics": 1 if algorithm == "ddpg" else 2}
-    if algorithm == "sac":  # Stable-Baselines3 has one rate for all three optimisers
-        return package.SAC("MlpPolicy", env, args.policy_lr, seed=args.seed, device="cpu", **settings)
+    if algorithm == "sac" and library == "sbx":
+        return package.SAC("MlpPolicy", env, args.policy_lr, args.q_lr, seed=args.seed, device="cpu", **settings)
+    if algorithm == "sac":
+        model = package.SAC("MlpPolicy", env, args.q_lr, seed=args.seed, device="cpu", **settings)
+        model._update_learning_rate = lambda optimizers: None  # it would give all three optimisers the same rate
+        model.actor.optimizer.param_groups[0]["lr"] = args.policy_lr
+        return model
     ones = np.ones(env.action_space.shape or ())
     settings["action_noise"] = NormalActionNoise(0 * ones, args.exploration_noise * ones)
     settings["policy_delay"] = args.policy_frequency

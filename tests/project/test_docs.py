@@ -35,15 +35,15 @@ def test_the_tables_are_up_to_date(redraw):
 
 def test_a_new_result_is_noticed_and_drawn(redraw, checkout):
     result = checkout / "benchmark/results/speed_atari.csv"
-    result.write_text(result.read_text().splitlines()[0] + "\nsb3,1234,7,8,1000,2000,1.0\n")
+    result.write_text(result.read_text().splitlines()[0] + "\nsb3,1234,7,8,1000,2000,1.0,Some chip,3\n")
     for name in redraw.FIGURES:
         (checkout / "docs" / name).unlink()
     with pytest.raises(UserError, match=r"out of date: speed\.md\."):
         redraw.main(redraw.Args(checkout, check=True))
     redraw.main(redraw.Args(checkout))
-    assert (
-        "|\n| Stable-Baselines3 | 1,234 (1,000–2,000) | 1.00 | 7 | 8 |\n\n" in (checkout / "docs/speed.md").read_text()
-    )
+    page = (checkout / "docs/speed.md").read_text()
+    assert "|\n| Stable-Baselines3 | 1,234 (1,000–2,000) | 1.00 | 7 | 8 |\n\n" in page
+    assert "| Some chip | 3 | `speed_atari` |" in page
     assert {path.name for path in checkout.glob("docs/*.png")} == {path.name for path in ROOT.glob("docs/*.png")}
 
 
