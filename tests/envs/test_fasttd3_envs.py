@@ -176,6 +176,20 @@ def test_warps_buffers_grow_with_the_env_count():
         assert task._config.naconmax == 8 * (count + 8)
 
 
+def test_warp_stages_its_graph_and_every_full_buffer_is_counted():
+    from mujoco.mjx.third_party.mujoco_warp._src.types import OverflowType
+
+    playground.jax_device(None)
+    task = fasttd3.make_env(tiny_args("--env-id CartpoleBalance --env-backend warp"), True)
+    modes = type(task.mjx_model.opt._impl.graph_mode)
+    task._mjx_model = task.mjx_model.tree_replace({"opt._impl.graph_mode": modes.WARP})  # the default on a GPU
+    mjx._fit_warp(task, "CartpoleBalance", 8)
+    assert task.mjx_model.opt._impl.graph_mode == modes.WARP_STAGED
+    counted = {flag.name for flag in OverflowType if flag & mjx._overflow_bits()}
+    assert counted >= {"NEFC", "BROADPHASE", "NARROWPHASE", "HFIELD", "CONTACT_MATCH", "EPA_HORIZON"}
+    assert not counted & {"ITERATIONS", "LS_ITERATIONS"}
+
+
 @pytest.mark.slow
 def test_go1_on_mjx_with_randomised_models_restarts_its_task_state():
     envs = make("--env-id Go1JoystickFlatTerrain --use_domain_randomization")
