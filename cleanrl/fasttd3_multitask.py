@@ -375,11 +375,6 @@ class ReplayBuffer(Ring):
         shapes["actions"] = (count, sizes.action_size)
         super().__init__(min(args.buffer_size, args.total_timesteps), shapes, device, flags=("terminated", "ended"))
 
-    def add(self, **step: Tensor) -> None:
-        for name, column in self.columns.items():
-            column[self.written % self.size] = step[name]
-        self.written += 1
-
     def newest(self, name: str) -> Tensor:
         return self.columns[name][(self.written - 1) % self.size]
 

@@ -28,7 +28,7 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
-from cleanrl_utils.flags import Alias, Range
+from cleanrl_utils.flags import Alias
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run
 
@@ -77,7 +77,7 @@ class Args:
     buffer_size: Annotated[flags.Steps, Alias("buffer_max_length")] = 10_000_000  # transitions kept, over all envs
     learning_starts: Annotated[flags.Natural, Alias("buffer_min_length")] = 100_000  # uniformly random transitions
     gamma: flags.Fraction = 0.97  # discount factor
-    n_step: Annotated[int, Range(1, 1000)] = 1  # the n of n-step returns
+    n_step: flags.Count = 1  # the n of n-step returns
     actor_hidden_dim: flags.Width = 128  # width of the actor
     actor_num_blocks: flags.Few = 2  # its residual blocks
     actor_update_period: flags.Count = 2  # critic steps per actor step
@@ -85,15 +85,15 @@ class Args:
     use_cdq: bool = True  # two critics, of which the lower counts; otherwise one
     critic_hidden_dim: flags.Width = 256  # width of each critic
     critic_num_blocks: flags.Few = 2  # its residual blocks
-    critic_num_bins: Annotated[int, Range(2, 4096)] = 101  # atoms of the value distribution
+    critic_num_bins: Annotated[int, flags.Range(2, 4096)] = 101  # atoms of the value distribution
     critic_target_update_tau: flags.Fraction = 0.01  # how far the target critics move after each critic step
-    expansion: Annotated[int, Range(1, 64)] = 4  # how many times wider a block is inside
+    expansion: flags.Count = 4  # how many times wider a block is inside
     normalize_reward: bool = True  # scale rewards so that returns fit the atoms
     normalized_G_max: flags.Positive = 5.0  # the atoms lie within plus or minus this
     temp_initial_value: flags.Positive = 0.01  # the entropy's weight at the start
     temp_target_sigma: flags.Positive = 0.15  # the weight is tuned towards the entropy of a Gaussian this wide
     actor_noise_zeta_mu: flags.NonNegative = 2.0  # noise is held for k steps, with a chance of k to minus this...
-    actor_noise_zeta_max: Annotated[int, Range(1, 10_000)] = 16  # ...for k up to this
+    actor_noise_zeta_max: flags.Width = 16  # ...for k up to this
     learning_rate_init: flags.NonNegative = 3e-4  # Adam's step size rises from this...
     learning_rate_peak: flags.Positive = 3e-4  # ...to this, and then falls along a cosine...
     learning_rate_end: flags.NonNegative = 1.5e-4  # ...to this
@@ -338,10 +338,11 @@ class RewardScaler(nn.Module):
     def __init__(self, limit: float) -> None:
         super().__init__()
         self.limit = limit
-        self.mean = nn.Buffer(torch.zeros(()).double())
-        self.var = nn.Buffer(torch.ones(()).double())
-        self.count = nn.Buffer(torch.zeros(()).double())
-        self.largest = nn.Buffer(torch.zeros(()).double())
+        self.mean = nn.Buffer(torch.zeros(()))
+        self.var = nn.Buffer(torch.ones(()))
+        self.count = nn.Buffer(torch.zeros(()))
+        self.largest = nn.Buffer(torch.zeros(()))
+        self.double()
 
     def update(self, returns: Tensor) -> None:
         deviations = returns.double() - self.mean
@@ -370,17 +371,10 @@ class ReplayBuffer(Ring):
         slots = min(args.buffer_size, args.total_timesteps) // count
         super().__init__(slots, shapes, device, flags=("terminated", "ended"))
 
-    def add(self, **step: Tensor) -> None:
-        for name, column in self.columns.items():
-            column[self.written % self.size] = step[name]
-        self.written += 1
-
     def draw(self, args: Args) -> tuple[Tensor, Tensor]:
         """A first slot and an env for each sample. Each window has been written whole."""
-        device = self.columns["obs"].device
-        slots = torch.randint(
-            self.written - len(self), self.written - args.n_step + 1, [args.batch_size], device=device
-        )
+        oldest = self.written - len(self)
+        slots = torch.randint(oldest, self.written - args.n_step + 1, [args.batch_size], device=self.device)
         return slots, torch.randint_like(slots, args.num_envs)
 
 

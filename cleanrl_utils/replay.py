@@ -17,6 +17,7 @@ class Ring:
         self, size: int, shapes: dict[str, tuple[int, ...]], device: Any = None, flags: tuple[str, ...] = ()
     ) -> None:
         self.size = size
+        self.device = device
         self.written = 0  # rows so far, including those that have been overwritten
         self.refill = 0  # how many rows it held in a checkpoint that left them out
         self.bytes = size * sum(math.prod(shape) * (1 if name in flags else 4) for name, shape in shapes.items())
@@ -33,6 +34,12 @@ class Ring:
 
     def __len__(self) -> int:
         return min(self.written, self.size)
+
+    def add(self, **row: Any) -> None:
+        """Write one row, over the oldest once the ring is full."""
+        for name, column in self.columns.items():
+            column[self.written % self.size] = row[name]
+        self.written += 1
 
     def state_dict(self, rows: bool = True) -> dict[str, Any]:
         """The filled rows come in pieces, so that restoring them does not hold the buffer twice."""
