@@ -27,5 +27,6 @@ nav:
   - Flags and run folders: runs.md
   - Launching seeds: launcher.md
   - Comparing runs: rlops.md
+  - Tuning: tuning.md
   - Speed: speed.md
   - GPUs: gpu.md

@@ -6,7 +6,9 @@ Each run is `<command> --env-id <id> --seed <seed>`. The same command again skip
 those that were interrupted. A new tag in WANDB_TAGS, a new git tag or a new pull request starts them afresh.
 """
 
+import itertools
 import json
+import math
 import os
 import re
 import shlex
@@ -14,13 +16,14 @@ import subprocess
 import sys
 import urllib.parse
 import urllib.request
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from cleanrl_utils import cli, console, jobs, slurm
-from cleanrl_utils.errors import UserError, require, short_errors
+from cleanrl_utils import _grid, cli, console, jobs, slurm
+from cleanrl_utils.errors import require, short_errors
 
 _MOST_SEEDS = 10_000
+_MOST_SETTINGS = 1000
 _COMMIT_TAG = re.compile(r".+-\d+-g[0-9a-f]+")  # what `git describe` gives between tags
 
 
@@ -38,6 +41,7 @@ class Args:
     slurm_total_cpus: int | None = None  # CPUs for each run
     slurm_ntasks: int | None = None  # tasks in each run; the stock templates pool their CPUs and GPUs
     slurm_nodes: int | None = None  # nodes for each run
+    sweep: list[str] = field(default_factory=list)  # run every combination of these: learning-rate=1e-3,3e-4 gamma=...
 
 
 def git(*words: str) -> str:
@@ -65,12 +69,20 @@ def version_tags() -> list[str]:
     return tags
 
 
+def _settings(sweep: list[str], command: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The words that each point of the grid adds to the command."""
+    given = _grid.assignments(sweep, "--sweep")
+    axes = {name: _grid.choices(name, text, "--sweep") for name, text in given.items()}
+    both = sorted(axes.keys() & _grid.flags_in(command))
+    require(not both, f"leave {' and '.join(map(cli.flag, both))} out of --command: --sweep sets it")
+    require(math.prod(map(len, axes.values())) <= _MOST_SETTINGS, f"--sweep has over {_MOST_SETTINGS:,} combinations")
+    values = [[_grid.split(text, "--sweep") for text in texts] for texts in axes.values()]
+    return [_grid.words(dict(zip(axes, point, strict=True))) for point in itertools.product(*values)]
+
+
 def plan(args: Args) -> list[jobs.Job]:
     """The runs, seed by seed."""
-    try:
-        command = tuple(shlex.split(args.command))
-    except ValueError as error:
-        raise UserError(f"--command cannot be split into words ({error}); check its quotes") from None
+    command = _grid.split(args.command, "--command")
     require(command and args.env_ids, "--command and --env-ids must not be empty")
     own = {word.partition("=")[0].replace("_", "-") for word in command} & {"--env-id", "--seed"}
     require(not own, f"leave {' and '.join(sorted(own))} out of --command: the launcher adds them")
@@ -78,7 +90,8 @@ def plan(args: Args) -> list[jobs.Job]:
     require(0 < args.num_seeds <= _MOST_SEEDS, f"--num-seeds must be from 1 to {_MOST_SEEDS:,}")
     require(args.workers >= 0, "--workers must be 0 or more")
     seeds = range(args.start_seed, args.start_seed + args.num_seeds)
-    return [jobs.Job(command, env_id, seed) for seed in seeds for env_id in args.env_ids]
+    runs = itertools.product(seeds, _settings(args.sweep, command), args.env_ids)
+    return [jobs.Job(command + setting, env_id, seed, label=shlex.join(setting)) for seed, setting, env_id in runs]
 
 
 def main(argv: list[str]) -> int:
@@ -95,10 +108,13 @@ def main(argv: list[str]) -> int:
         del env["WANDB_TAGS"]
     numbers = args.slurm_gpus_per_task, args.slurm_total_cpus, args.slurm_ntasks, args.slurm_nodes
     if args.slurm_template_path:
-        script = slurm.write_script(args.slurm_template_path, planned, args.workers, *numbers)
-        print(f"Wrote {script}")
+        for command in dict.fromkeys(job.command for job in planned):  # a template has room for one command
+            own = [job for job in planned if job.command == command]
+            script = slurm.write_script(args.slurm_template_path, own, args.workers, *numbers)
+            print(f"Wrote {script}")
+            if args.workers:
+                print(f"Submitted job {slurm.submit(script, env)}")
         if args.workers:
-            print(f"Submitted job {slurm.submit(script, env)}")
             return 0
     else:
         require(all(number is None for number in numbers), "the --slurm-* flags need --slurm-template-path")

@@ -1,11 +1,13 @@
 """Reading a command line into a dataclass of flags."""
 
+import ast
 import dataclasses
 import json
 import os
 import sys
 import typing
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,12 +56,25 @@ def _plain_integer(text: str) -> str:
         return text
 
 
-def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = None) -> tuple[T, set[str]]:
-    """Parse `argv`, also in the spellings `--env_id`, `--cuda False` and `1e6`. Also returns the names it gave."""
+def _items(text: str) -> list[str] | None:
+    """The items of `[64, 64]`, which is how a W&B sweep agent passes a list."""
+    with suppress(ValueError, SyntaxError):
+        if isinstance(value := ast.literal_eval(text), list | tuple):
+            return [str(item) for item in value]
+    return None
+
+
+def _aliases(cls: type) -> dict[str, str]:
     types = typing.get_type_hints(cls)
     aliases = ALIASES | {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1])}
     aliases |= {alias.name: name for name, alias in _marks(cls, Alias)}
-    aliases = {alias: name for alias, name in aliases.items() if alias not in types}
+    return {alias: name for alias, name in aliases.items() if alias not in types}
+
+
+def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = None) -> tuple[T, set[str]]:
+    """Parse `argv`, also in the spellings `--env_id`, `--cuda False` and `1e6`. Also returns the names it gave."""
+    types = typing.get_type_hints(cls)
+    aliases = _aliases(cls)
     words: list[str] = []
     given = set()
     rest = list(argv)
@@ -81,6 +96,8 @@ def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = Non
             words.append(flag(name if BOOLEANS[value.lower()] != negated else f"no_{name}"))
         elif types[name] in (int, int | None) and (equals or rest):
             words += [flag(name), _plain_integer(value if equals else rest.pop(0))]
+        elif typing.get_origin(types[name]) in (list, tuple) and (items := _items(value)) is not None:
+            words += [flag(name), *items]
         else:
             words.append(flag(name) + equals + value)
     return tyro.cli(cls, args=words, description=description), given
@@ -91,7 +108,20 @@ def parse_args(
 ) -> T:
     """A script's flags: the command line over the presets for a new run, or over the saved flags for an old one."""
     console.survive_closed_output()
-    parsed, names = parse_flags(cls, sys.argv[1:] if argv is None else argv, description)
+    words = list(sys.argv[1:] if argv is None else argv)
+    args: Any = _resolved(cls, [word for word in words if word != "--print-flags"], algorithm, presets, description)
+    if "--print-flags" in words:
+        args.check()
+        aliases = {alias: name for alias, name in _aliases(cls).items() if name in vars(args)}
+        print(json.dumps({"flags": vars(args), "aliases": aliases}, default=str))
+        sys.exit(0)
+    return args
+
+
+def _resolved(
+    cls: type[T], argv: Sequence[str], algorithm: str, presets: Callable[[T], Presets], description: str | None
+) -> T:
+    parsed, names = parse_flags(cls, argv, description)
     flags = dict(vars(parsed))
     given = {name: flags[name] for name in names}
     require(not (flags["resume"] and flags["evaluate"]), "give --resume or --evaluate, not both")

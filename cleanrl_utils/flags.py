@@ -43,9 +43,12 @@ class Alias:
 
 
 def _keywords(words: list[str]) -> dict[str, Any]:
-    """`wind=0.1 map=small`, or one JSON object. Values are as they will be when read back from config.json."""
+    """`wind=0.1 map=small`, or one dict in JSON or Python. Values are as config.json will give them back."""
     if len(words) == 1 and words[0].lstrip().startswith("{"):
-        return dict(json.loads(words[0]))
+        with suppress(ValueError):
+            return dict(json.loads(words[0]))
+        with suppress(ValueError, SyntaxError, TypeError):
+            return dict(json.loads(json.dumps(ast.literal_eval(words[0].strip()))))
     keywords = {}
     for word in words:
         name, equals, text = word.partition("=")

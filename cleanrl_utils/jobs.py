@@ -13,6 +13,7 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self
 
 from tqdm import tqdm
 
@@ -32,9 +33,10 @@ class Job:
     env_id: str
     seed: int
     key_suffix: str = ""  # tells apart runs of the same words under different tags
+    label: str = ""  # what sets it apart from the other commands
 
     def __str__(self) -> str:
-        return f"{self.env_id} seed {self.seed}"
+        return f"{self.env_id} seed {self.seed} {self.label}".rstrip()
 
     @property
     def argv(self) -> list[str]:
@@ -135,6 +137,59 @@ def _last_line(log: Path) -> str:
     return ""
 
 
+class _Pool:
+    """Runs jobs on cores of their own. While it is entered, it passes Ctrl-C and SIGTERM on to them."""
+
+    def __init__(self, workers: int, log_dir: Path, env: dict[str, str]) -> None:
+        self.log_dir = log_dir
+        self.env = env
+        self.free = share_cores(workers)
+        self.running: dict[Job, tuple[subprocess.Popen, list[int]]] = {}
+        self.stops: list[int] = []  # the signals so far
+        self.previous: dict[int, Any] = {}
+        if len(self.free) < workers:
+            print(f"Using {len(self.free)} workers, one per core.")
+
+    def __enter__(self) -> Self:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if (
+                signal.getsignal(number) != signal.SIG_IGN
+            ):  # one that the caller ignores, as nohup does SIGHUP, stays so
+                self.previous[number] = signal.signal(number, self.stop)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self.running:  # the caller itself failed: leave no orphans
+            self.stop(signal.SIGTERM)
+        for number, handler in self.previous.items():
+            signal.signal(number, handler)
+
+    def start(self, job: Job) -> None:
+        cores = self.free.pop(0)
+        self.running[job] = _start(job, cores, self.log_dir, self.env), cores
+        if self.stops:  # the signal came while this one was starting
+            self.send(job, signal.SIGTERM)
+
+    def status(self, job: Job) -> int | None:
+        """The exit status of a job that has ended, whose cores are then free."""
+        status = self.running[job][0].poll()
+        if status is not None:
+            self.free.append(self.running.pop(job)[1])
+        return status
+
+    def send(self, job: Job, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.running[job][0].pid, number)
+
+    def stop(self, number: int, frame: object = None) -> None:
+        self.stops.append(number)
+        if len(self.stops) == 1:
+            with suppress(OSError):  # nobody may be reading
+                os.write(2, b"\nStopping: the runs are saving. Press Ctrl-C again to kill them.\n")
+        for job in self.running:
+            self.send(job, signal.SIGKILL if number == signal.SIGINT and len(self.stops) > 1 else signal.SIGTERM)
+
+
 def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]) -> int:
     """Run the jobs that have not finished, and return the launcher's exit status."""
     try:
@@ -145,42 +200,19 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
     finished = len(planned) - len(waiting)
     if finished:
         print(f"Skipping {finished} finished runs. To run an edited script afresh, use a new --exp-name or WANDB_TAGS.")
-    free = share_cores(min(workers, len(waiting)))
-    if len(free) < min(workers, len(waiting)):
-        print(f"Using {len(free)} workers, one per core.")
-    running: dict[Job, tuple[subprocess.Popen, list[int]]] = {}
     failures: list[str] = []
-    stops: list[int] = []
-
-    def stop(number: int, frame: object = None) -> None:
-        stops.append(number)
-        if len(stops) == 1:
-            with suppress(OSError):  # nobody may be reading
-                os.write(2, b"\nStopping: the runs are saving. Press Ctrl-C again to kill them.\n")
-        sent = signal.SIGKILL if number == signal.SIGINT and len(stops) > 1 else signal.SIGTERM
-        for process, _ in running.values():
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, sent)
-
-    # A signal that the caller ignores, as nohup does SIGHUP, stays ignored.
-    numbers = [n for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, stop) for number in numbers}
-    bar = tqdm(total=len(planned), initial=finished, unit="run", disable=None, dynamic_ncols=True)
-    try:
-        while running or (waiting and not stops):
-            while waiting and free and not stops:
-                job, cores = waiting.popleft(), free.pop(0)
-                running[job] = _start(job, cores, log_dir, env), cores
-                if stops:  # the signal came while this one was starting
-                    running[job][0].terminate()
+    with (
+        _Pool(min(workers, len(waiting)), log_dir, env) as pool,
+        tqdm(total=len(planned), initial=finished, unit="run", disable=None, dynamic_ncols=True) as bar,
+    ):
+        while pool.running or (waiting and not pool.stops):
+            while waiting and pool.free and not pool.stops:
+                pool.start(job := waiting.popleft())
                 bar.write(f"started {job}: {job.log(log_dir)}")
             time.sleep(0.1)
-            for job, (process, cores) in list(running.items()):
-                if (status := process.poll()) is None:
-                    continue
-                del running[job]
-                free.append(cores)
-                if stops:  # a program may exit with 0 when told to stop, so this proves nothing
+            for job in list(pool.running):
+                status = pool.status(job)
+                if status is None or pool.stops:  # a program may exit with 0 when told to stop, so that proves nothing
                     continue
                 if status == 0:
                     _mark_finished(job, log_dir, env.get("WANDB_TAGS", ""))
@@ -190,17 +222,11 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
                     failures.append(f"{job} (status {status}): {_last_line(log)}\n    {log}")
                 bar.update()
                 bar.write(f"[{finished + len(failures)}/{len(planned)}] {'FAILED' if status else 'finished'} {job}")
-            if running and not bar.disable:
-                oldest = next(iter(running))
+            if pool.running and not bar.disable:
+                oldest = next(iter(pool.running))
                 bar.set_postfix_str(f"{oldest}: {_last_line(oldest.log(log_dir))}")
             sys.stdout.flush()
-    finally:
-        if running:  # the launcher itself failed: leave no orphans
-            stop(signal.SIGTERM)
-        bar.close()
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-    print(f"{finished} of {len(planned)} runs finished." + (" The same command continues." if stops else ""))
+    print(f"{finished} of {len(planned)} runs finished." + (" The same command continues." if pool.stops else ""))
     if failures:
         print(f"{len(failures)} failed:", *failures, sep="\n  ", file=sys.stderr)
-    return 128 + stops[0] if stops else int(bool(failures))
+    return 128 + pool.stops[0] if pool.stops else int(bool(failures))

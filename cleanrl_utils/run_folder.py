@@ -214,6 +214,7 @@ def _opened(folder: Path, args: Any, algorithm: str, script: str, total_steps: i
     else:
         config = _describe(algorithm, Path(script))
     config.update(args={**dataclasses.asdict(args), "resume": None}, script=Path(script).name, **setup)
+    config["total_steps"] = total_steps
     with ExitStack() as stack:
         try:
             stack.callback((logger := Logger(folder, config, total_steps, checkpoint)).close)

@@ -1,6 +1,5 @@
 """Find the runs, choose among them, and write the outputs."""
 
-import base64
 import shlex
 import sys
 from argparse import Namespace
@@ -9,11 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from cleanrl_utils import console, storage
 from cleanrl_utils.errors import UserError, require, require_extra, short_errors
-from cleanrl_utils.rlops import aggregate, local, remote, results_csv, selection, tables
+from cleanrl_utils.rlops import _groups, _page, aggregate, local, remote, results_csv, selection, tables
 from cleanrl_utils.rlops.model import Comparison, Experiment, Run, Series
 from cleanrl_utils.rlops.options import parse
 
@@ -42,6 +39,12 @@ def compare(options: Namespace, experiments: list[Experiment]) -> Comparison:
         else on_disk
         for x in experiments
     ]
+    if flags := getattr(options, "group_by", None):
+        pairs = list(zip(experiments, candidates, strict=True))
+        _groups.require_known(flags, [run for x, runs in pairs for run in runs if x.matches(run)])
+        groups = [(group, runs) for x, runs in pairs for group in _groups.split(x, runs, flags, len(experiments) > 1)]
+        experiments = [group for group, _ in groups]
+        candidates = [runs for _, runs in groups]
     check_empty = options.check_empty_runs and bool(options.env_ids)
     rules = selection.Rules(options.include_unfinished, options.mix_settings, check_empty)
     comparison = selection.select(experiments, candidates, rules, notes)
@@ -75,15 +78,12 @@ def _save_figure(figure: Any, stem: str) -> None:
 
 
 def _write_page(stem: Path, suffixes: list[str], comparison: Comparison, **content: object) -> None:
-    images = []
+    images = {}
     for suffix in suffixes:
         caption = CAPTIONS.get(suffix) or suffix.replace("_", " ").strip().capitalize()
-        images.append((caption, base64.b64encode(Path(f"{stem}{suffix}.svg").read_bytes()).decode()))
-    template = jinja2.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
+        images[caption] = Path(f"{stem}{suffix}.svg").read_bytes()
     title = " · ".join(experiment.label for experiment in comparison.experiments)
-    page = template.render(title=title, comparison=comparison, images=images, **content)
-    with storage.replacing(Path(f"{stem}.html")) as file:
-        file.write(page.encode())
+    _page.write(Path(f"{stem}.html"), images, title=title, notes=comparison.notes, cells=comparison.cells, **content)
 
 
 def write_outputs(comparison: Comparison, options: Namespace, verdict: str, command: str) -> None:
@@ -107,10 +107,11 @@ def write_outputs(comparison: Comparison, options: Namespace, verdict: str, comm
         options.stem.parent.mkdir(parents=True, exist_ok=True)
         for stem, table in saved.items():
             table.write(stem)
+        tables._write_numbers(comparison, options.window, Path(f"{options.stem}_numbers.csv"))
         for suffix, figure in drawn.items():
             _save_figure(figure, f"{options.stem}{suffix}")
         _write_page(options.stem, list(drawn), comparison, verdict=verdict, tables=shown, command=command)
-    print(f"Wrote {options.stem}.html, the figures beside it, and {options.result_stem}.md and .csv")
+    print(f"Wrote {options.stem}.html, the figures beside it, and {options.result_stem}.md, .tex and .csv")
     if options.write_results:
         with _writing("--write-results", options.write_results):
             results_csv.write(comparison, options.write_results, options.window)
@@ -125,9 +126,8 @@ def main(argv: list[str]) -> int:
     try:
         if options.check_regression:
             worse = aggregate.regressions(comparison, options.window, options.significance)
-            verdict = (
-                f"Worse than {experiments[0].label}: {'; '.join(worse)}" if worse else "No significant regression."
-            )
+            baseline = comparison.experiments[0].label
+            verdict = f"Worse than {baseline}: {'; '.join(worse)}" if worse else "No significant regression."
         write_outputs(comparison, options, verdict, f"python -m cleanrl_utils.rlops {shlex.join(argv)}")
     finally:
         for note in comparison.notes:

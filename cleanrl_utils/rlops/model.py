@@ -10,6 +10,7 @@ import numpy as np
 
 DEFAULT_METRIC = "charts/episodic_return"
 DEFAULT_WINDOW = 100  # points in a score, as in published tables
+_NO_SUCH_KEY = "(no such key)"
 _LAST_QUARTER = 0.75  # of a run's steps: where a score's points may begin, unless the user sets the window
 
 
@@ -24,11 +25,13 @@ class Series:
     counts: np.ndarray | None = None  # in a thinned series, how many logged points each value is the mean of
     notes: list[str] = field(default_factory=list)
     evaluations: bool = False  # each point is already a mean over episodes
+    dropped: int = field(init=False)  # how many values were missing or infinite
 
     def __post_init__(self) -> None:
         kept = np.flatnonzero(np.isfinite(self.values) & np.isfinite(self.steps))
-        if dropped := len(self.values) - len(kept):
-            self.notes.append(f"has {dropped} missing or infinite values, which are skipped")
+        self.dropped = len(self.values) - len(kept)
+        if self.dropped:
+            self.notes.append(f"has {self.dropped} missing or infinite values, which are skipped")
         kept = kept[np.argsort(self.steps[kept], kind="stable")]
         self.steps, self.seconds, self.values = self.steps[kept], self.seconds[kept], self.values[kept]
         self.counts = None if self.counts is None else self.counts[kept]
@@ -80,6 +83,10 @@ class Run:
     notes: list[str] = field(default_factory=list)
     wandb_id: str | None = None
 
+    def _setting(self, key: str) -> Any:
+        """The value under a key with dashes or underscores."""
+        return self.config.get(key, self.config.get(key.replace("-", "_"), _NO_SUCH_KEY))
+
 
 @dataclass
 class Experiment:
@@ -97,6 +104,7 @@ class Experiment:
     tags: list[str] = field(default_factory=list)
     user: str | None = None
     config: dict[str, list[str]] = field(default_factory=dict)  # key -> the values allowed
+    group: dict[str, Any] = field(default_factory=dict)  # key -> this group's value, under --group-by
 
     def matches(self, run: Run) -> bool:
         """Whether the run belongs to this experiment, on whatever env."""
@@ -104,9 +112,9 @@ class Experiment:
             str(run.config.get(self.name_key)) == self.name
             and set(self.tags) <= set(run.tags)
             and self.user in (None, run.user)
+            and all(run._setting(key) == value for key, value in self.group.items())
             and all(
-                key in run.config and any(run.config[key] in (text, literal(text)) for text in texts)
-                for key, texts in self.config.items()
+                any(run._setting(key) in (text, literal(text)) for text in texts) for key, texts in self.config.items()
             )
         )
 

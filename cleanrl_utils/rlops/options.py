@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
 
     add("--filters", None, "the experiments; may repeat", nargs="+", action="append", required=True, metavar="FILTER")
     add("--env-ids", None, "the rows; one list, or one per --filters", nargs="+", action="append", metavar="ID")
+    add("--group-by", None, "split each experiment by these flags' values", nargs="+", action="extend", metavar="FLAG")
     add("--runs-dir", None, "run folders and result CSVs (default: runs)", nargs="+", action="extend", type=Path)
     add("--wandb-entity", None, "read from this W&B entity", metavar="NAME")
     add("--wandb-project-name", None, "read from this W&B project", metavar="NAME")

@@ -104,7 +104,7 @@ def what_exists(runs: list[Run], experiment: Experiment) -> str:
         if tags := sorted({tag for run in members for tag in run.tags}):
             facts.append(f"tags {', '.join(tags)}")
         for key in experiment.config:
-            facts.append(f"{key} {', '.join(sorted({str(run.config.get(key, '(no such key)')) for run in members}))}")
+            facts.append(f"{key} {', '.join(sorted({str(run._setting(key)) for run in members}))}")
         lines.append(f"  {name}: {'; '.join(facts)}")
     return "\n".join(["These runs exist:", *lines]) if lines else "There are no runs there at all."
 

@@ -1,4 +1,4 @@
-"""The tables, and their console, Markdown and CSV forms."""
+"""The tables, and their console, Markdown, LaTeX and CSV forms."""
 
 import re
 from collections.abc import Callable
@@ -13,6 +13,13 @@ from rich.text import Text
 from cleanrl_utils import spreadsheet, storage
 from cleanrl_utils.rlops.aggregate import Estimates
 from cleanrl_utils.rlops.model import Comparison, Series
+
+_LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
+    **{character: f"{{{character}}}" for character in "[*"},  # at a row's start, these would be options of \\
+}
 
 
 def _one_line(text: str) -> str:
@@ -56,8 +63,34 @@ class Table:
             markdown += f"\n{_escaped(_one_line(self.caption))}\n"
         with storage.replacing(Path(f"{stem}.md")) as file:
             file.write(markdown.encode())
+        with storage.replacing(Path(f"{stem}.tex")) as file:
+            file.write(self._latex().encode())
         rows = [[spreadsheet.as_text(name), *cells] for name, cells in self.rows.items()]
         spreadsheet.write_rows(Path(f"{stem}.csv"), [["", *map(spreadsheet.as_text, self.columns)], *rows])
+
+    def _latex(self) -> str:
+        """A tabular for the booktabs package."""
+        rows = [["", *self.columns], *([name, *cells] for name, cells in self.rows.items())]
+        titles, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows)
+        opening = rf"\begin{{tabular}}{{l{'r' * len(self.columns)}}}"
+        comment = f"% {_one_line(self.caption or self.title)}"
+        return "\n".join(
+            [comment, opening, r"\toprule", titles, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
+        )
+
+
+def _write_numbers(comparison: Comparison, window: int | None, path: Path) -> None:
+    """A row for each cell, with a number in each column, for a program to read."""
+    groups = {experiment.label: experiment.group for experiment in comparison.experiments}
+    rows: list[list[object]] = [
+        ["experiment", *comparison.experiments[0].group, "env_id", "seeds", "mean", "std", "seconds"]
+    ]
+    for (label, env_id), cell in comparison.cells.items():
+        scores = comparison.scores(label, env_id, window)
+        seconds = np.mean([series.runtime for series in cell.series])
+        settings = [groups[label].get(key) for key in comparison.experiments[0].group]
+        rows.append([label, *settings, env_id, len(scores), scores.mean(), scores.std(), seconds])
+    spreadsheet.write_rows(path, ([spreadsheet.as_text(x) if isinstance(x, str) else x for x in row] for row in rows))
 
 
 def per_env(comparison: Comparison, title: str, value: Callable[[Series], float]) -> Table:

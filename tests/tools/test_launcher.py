@@ -204,3 +204,18 @@ def test_the_published_experiments_list_runs_that_the_scripts_accept(name, scrip
     assert {words[-3] for words in listed} <= {*gymnasium.registry, *fasttd3.TASKS, *multitask.TASK_SETS}
     for path, *flags in {tuple(words[1:-4]) for words in listed}:
         by_path[ROOT / path].parse_args(flags).check()
+
+
+def test_a_sweep_runs_every_combination(launch, capsys):
+    assert launch("--env-ids A --num-seeds 1 --workers 1 --sweep learning_rate=1e-3,-1 'sizes=4 4,8'") == 0
+    assert [" ".join(call["argv"][:-4]) for call in calls()] == [
+        f"--learning-rate={rate} --sizes{sizes}" for rate in ("1e-3", "-1") for sizes in (" 4 4", "=8")
+    ]
+    assert "finished A seed 1 --learning-rate=-1 --sizes=8" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("sweep", ["x", "x=1,1", "x=1 x=2", "seed=1,2", "gamma=1,2", '"x=\'"'])
+def test_a_bad_sweep_is_refused(launch, sweep):
+    with pytest.raises(UserError, match="--sweep"):
+        launch(f"--env-ids A --workers 1 --sweep {sweep}", "--gamma 1")
+    assert not calls()

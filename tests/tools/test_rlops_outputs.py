@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 from run_makers import own_run
-from tool_helpers import python_unheard, table
+from tool_helpers import compare, python_unheard, table
 
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
@@ -64,3 +64,40 @@ def test_markdown_shows_a_label_as_it_was_typed(tmp_path):
     inlines = [token for token in MarkdownIt("js-default").parse(text) if token.type == "inline"]
     assert [[child.content for child in token.children] for token in inlines].count([label]) == 3
     assert text.count("$") == text.count(r"\$")  # GitHub's maths, which this parser lacks
+
+
+@pytest.mark.parametrize("flag", ["learning-rate", "learning_rate"])
+def test_runs_are_grouped_by_a_flag_and_written_as_latex_and_plain_numbers(runs, flag):
+    for stamp, (rate, seed, score) in enumerate([(0.02, 1, 7), (1e-4, 1, -1), (1e-4, 2, -3)]):
+        own_run(runs, "a", "E-v0", seed, [score], stamp=stamp, learning_rate=rate)
+    assert compare(f"--filters a?{flag}=2e-2&cl=b")[0] == {("b", "E-v0"): [7]}
+    assert rlops.main(["--filters", "a", "--group-by", flag, "--output-filename", "x"]) == 0
+    assert table("x_numbers.csv") == [
+        ["experiment", "learning_rate", "env_id", "seeds", "mean", "std", "seconds"],
+        ["learning_rate=1e-4", "0.0001", "E-v0", "2", "-2.0", "1.0", "90.0"],
+        ["learning_rate=0.02", "0.02", "E-v0", "1", "7.0", "0.0", "60.0"],
+    ]
+    assert Path("x.tex").read_text().splitlines()[1:6] == [
+        r"\begin{tabular}{lrr}",
+        r"\toprule",
+        r" & learning\_rate=1e-4 & learning\_rate=0.02 \\",
+        r"\midrule",
+        r"E-v0 & -2.00 $\pm$ 1.00 (n=2) & 7.00 $\pm$ 0.00 (n=1) \\",
+    ]
+
+
+def test_groups_name_their_experiment_and_a_missing_flag(runs):
+    own_run(runs, "a", "E-v0", 1, [1], gamma=0.9)
+    own_run(runs, "a", "E-v0", 2, [2])
+    own_run(runs, "b", "E-v0", 1, [3])
+    labels = [label for label, _ in compare("--filters a b --group-by gamma")[0]]
+    assert labels == ["a, gamma=0.9", "a, no gamma", "b, no gamma"]
+    with pytest.raises(UserError, match="no run has a flag gama; did you mean gamma"):
+        compare("--filters a --group-by gama")
+
+
+def test_a_name_stays_text_in_latex(tmp_path):
+    tables.Table("T\n\\end", [r"\input{x}&5%"], {"[a]^~": ["1"]}).write(tmp_path / "t")
+    lines = (tmp_path / "t.tex").read_text().splitlines()
+    assert lines[0] == r"% T \end" and lines[3] == r" & \textbackslash{}input\{x\}\&5\% \\"
+    assert lines[5] == r"{[}a]\textasciicircum{}\textasciitilde{} & 1 \\"

@@ -47,6 +47,14 @@ def test_each_array_task_gets_its_words_and_key():
     assert not Path("hit").exists()
 
 
+def test_a_sweep_has_an_array_for_each_setting():
+    flags = ["--slurm-total-cpus", "1", "--command", "x", "--env-ids", "A", "--sweep", "gamma=0.9,0.8"]
+    assert benchmark.main(["--no-auto-tag", *CPU, *flags]) == 0
+    texts = [path.read_text() for path in Path("slurm").glob("*.slurm")]
+    assert sorted(text.splitlines()[-1].split()[2] for text in texts) == ["--gamma=0.8", "--gamma=0.9"]
+    assert all("--array=0-2\n" in text for text in texts)
+
+
 def test_the_gpu_template():
     numbers = ["--slurm-gpus-per-task", "2", "--slurm-total-cpus", "10", "--slurm-nodes", "1"]
     text = written(*GPU, *numbers, "--command", "x", "--env-ids", "A").read_text()

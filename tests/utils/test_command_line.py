@@ -1,10 +1,12 @@
 """Spellings, presets and bad input."""
 
 import importlib.util
+import json
 import sys
 
 import pytest
 from helpers import argv, python, train
+from scripts import TINY, load
 
 from cleanrl import ppo_continuous_action as ppo
 from cleanrl import rpo_continuous_action as rpo
@@ -147,3 +149,21 @@ def test_the_users_variables_win(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
     machine.choose_gl(video=True, window=False)
     assert (machine.os.environ["MUJOCO_GL"], machine.cores()) == ("osmesa", 5)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_every_flag_can_come_from_a_wandb_sweep_agent(name):
+    """An agent passes `--name=value`, with Python's own text for the value."""
+    script = load(name)
+    wanted = vars(script.parse_args([]))
+    wanted |= {key: not x for key, x in wanted.items() if isinstance(x, bool) and key != "render"}
+    wanted |= {key: [3, 5] for key, x in wanted.items() if isinstance(x, list)}
+    wanted |= {key: {"wind": True, "map": "a b"} for key, x in wanted.items() if isinstance(x, dict)}
+    assert vars(script.parse_args([f"--{key}={value}" for key, value in wanted.items()])) == wanted
+
+
+def test_print_flags_shows_what_a_run_would_have(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        rpo.parse_args(["--env-id", "Ant-v5", "--print-flags", "--discounting", "0.5"])
+    printed = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert (printed["flags"]["rpo_alpha"], printed["flags"][printed["aliases"]["discounting"]]) == (0.01, 0.5)

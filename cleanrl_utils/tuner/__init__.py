@@ -1,0 +1,8 @@
+"""Tuning a script's flags with Optuna: `python -m cleanrl_utils.tuner`, or the `Tuner` class."""
+
+from cleanrl_utils.errors import importing
+
+with importing("tune"):
+    from cleanrl_utils.tuner._tuner import Tuner
+
+__all__ = ["Tuner"]

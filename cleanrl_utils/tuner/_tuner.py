@@ -1,0 +1,217 @@
+"""`Tuner`: a search, then the winner and the defaults again on fresh seeds."""
+
+import dataclasses
+import json
+import math
+import os
+import re
+import shlex
+import statistics
+import sys
+import time
+import warnings
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from cleanrl_utils import _grid, jobs
+from cleanrl_utils.errors import require, require_extra
+from cleanrl_utils.tuner import _report, _runs, _space
+from cleanrl_utils.tuner._objective import Objective
+from cleanrl_utils.tuner._study import Claim, SharedStudy
+from cleanrl_utils.tuner._trial import Attempt
+
+FIRST_TUNING_SEED = 1001  # the fresh seeds are 1, 2, 3 and so on, as in the launcher
+
+
+@dataclass
+class Tuner:
+    """Tune a script's flags. The arguments up to `wandb_kwargs` are those of CleanRL's class."""
+
+    script: str | list[str]  # a .py file, or the words of a command that runs one
+    metric: str  # a tag of the log
+    target_scores: dict[str, list[float] | None]  # by env id: the scores that count as 0 and 1. One env needs none
+    params_fn: _space.ParamsFn  # from an Optuna trial to flags and their values, constants included
+    direction: str = "maximize"
+    aggregation_type: str = "average"  # over envs; or median, max, min
+    metric_last_n_average_window: int | None = 50  # points in a run's score; None scores as rlops does
+    sampler: optuna.samplers.BaseSampler | None = None  # by default, TPE
+    pruner: optuna.pruners.BasePruner | None = None  # by default, it stops what is below three quarters of the rest
+    storage: Any = None  # a database URL or an Optuna storage; by default, a journal file in the study's folder
+    study_name: str = ""  # a study of this name goes on; by default, tuner_<unix seconds>
+    wandb_kwargs: dict[str, Any] = field(default_factory=dict)  # if any, each trial is also a W&B run
+    _: KW_ONLY
+    time_to: float | None = None  # minimise the seconds until this score, instead of optimising the final one
+    workers: int = 1  # runs at a time in this process
+    test_seeds: int = 5  # fresh seeds for the winner and for the defaults
+    seed: int = 1  # of the default sampler
+    studies_dir: str | Path = "studies"
+
+    def __post_init__(self) -> None:
+        self.study_name = self.study_name or f"tuner_{int(time.time())}"
+        require(re.fullmatch(r"\w[\w.-]{0,99}", self.study_name), "a study's name takes letters, digits, _, . and -")
+        require(self.workers > 0, "--workers must be above 0")
+        require(0 <= self.test_seeds < FIRST_TUNING_SEED, f"--test-seeds must be from 0 to {FIRST_TUNING_SEED - 1}")
+        require(self.seed >= 0, "--seed must be 0 or more")
+        if self.wandb_kwargs:
+            require_extra("wandb_kwargs", "wandb", "wandb")
+        self.folder = Path(self.studies_dir, self.study_name)
+        self._command = tuple(self.script) if isinstance(self.script, list) else (sys.executable, str(self.script))
+        window = self.metric_last_n_average_window
+        self._objective = Objective(
+            self.metric, self.target_scores, self.direction, self.aggregation_type, window, self.time_to
+        )
+
+    def tune(self, num_trials: int, num_seeds: int) -> FrozenTrial | None:
+        """Bring the study up to `num_trials` trials over all its workers, and return the best so far.
+
+        The last worker to finish runs the fresh seeds and writes the report. An earlier one may have no best trial yet.
+        """
+        require(num_trials > 0, "--num-trials must be above 0")
+        require(0 < num_seeds <= 1000, "--num-seeds must be from 1 to 1,000")
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
+            self._open(num_seeds)
+            with jobs._Pool(self.workers, self.folder / "logs", dict(os.environ)) as self._pool:
+                _runs.interleave([self._search(num_trials, num_seeds) for _ in self._pool.free])
+                self._exit_if_stopped()
+                with self._study.turn:
+                    last = None if self._study.trials(TrialState.RUNNING) else self._study.hold("report")
+                if not last:
+                    print("Other workers are still busy. The last of them writes the report.")
+                    return self._best()
+                try:
+                    return self._conclude()
+                finally:
+                    last.release()
+
+    def _open(self, num_seeds: int) -> None:
+        """Check the flags before anything is written or trained."""
+        self._survey = _space.survey(self.params_fn)
+        _space.require_free(self._survey.names | _grid.flags_in(self._command))
+        plain = _space.script_flags(self._command, next(iter(self.target_scores)))
+        _space.require_flags(self._survey.names, plain)
+        constant = self._command + _grid.words(self._survey.constants)
+        same = not self._survey.constants and len(self.target_scores) == 1
+        script = [plain] if same else [_space.script_flags(constant, env_id) for env_id in self.target_scores]
+        self._defaults = self._survey.defaults(script)
+        pruner = self.pruner or optuna.pruners.PercentilePruner(75.0, n_startup_trials=5)
+        definition = {"command": constant[1:], "num_seeds": num_seeds, **dataclasses.asdict(self._objective)}
+        self._study = SharedStudy(
+            self.folder, self.storage, self._objective.goal, pruner, json.loads(json.dumps(definition))
+        )
+        self.study = self._study.optuna
+        print(f"Study {self.folder}", flush=True)
+
+    def _exit_if_stopped(self) -> None:
+        if self._pool.stops:
+            print(f"Stopped. The study {self.study_name} goes on when it is started again.", file=sys.stderr)
+            sys.exit(128 + self._pool.stops[0])
+
+    def _jobs(self, flags: _space.Flags, name: str, seeds: range) -> list[jobs.Job]:
+        """Each trial's runs have a name and a folder of their own, so that rlops can tell them apart."""
+        own = {"exp_name": name, "runs_dir": self.folder / "runs" / name}
+        command = self._command + _grid.words(flags | own)
+        return [jobs.Job(command, env_id, seed) for seed in seeds for env_id in self.target_scores]
+
+    def _best(self) -> FrozenTrial | None:
+        return self.study.best_trial if self._study.trials(TrialState.COMPLETE) else None
+
+    def _claim(self, num_trials: int) -> Claim | None:
+        with self._study.turn:
+            claim = self._study.claim(num_trials, self.sampler, self.seed, self._survey, self._defaults)
+            if claim and "flags" not in claim.trial.user_attrs:
+                trial = claim.trial
+                trial.set_user_attr(
+                    "flags", _space.draw_flags(self.params_fn, trial) if trial.number else self._survey.constants
+                )
+        return claim
+
+    def _search(self, num_trials: int, num_seeds: int) -> Iterator[None]:
+        seeds = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + num_seeds)
+        while not self._pool.stops and (claim := self._claim(num_trials)):
+            trial = claim.trial
+            flags = trial.user_attrs["flags"]
+            print(f"trial {trial.number} started: {shlex.join(_grid.words(flags)) or 'the defaults'}", flush=True)
+            attempt = Attempt(trial, self._objective, self._jobs(flags, f"trial-{trial.number}", seeds), self._lowest)
+            try:
+                state, value = yield from attempt.run(self._pool)
+                outcome = "pruned" if value is None else f"{value:.4g}"
+                self.study.tell(trial, value, state)
+            except _runs.Failed as reason:
+                outcome = f"failed: {reason}"
+                trial.set_user_attr("reason", str(reason))
+                self.study.tell(trial, state=TrialState.FAIL)
+            finally:
+                claim.lock.release()
+            print(f"trial {trial.number}: {outcome}", flush=True)
+            if self.wandb_kwargs and attempt.values:
+                self._mirror(attempt, flags)
+
+    def _lowest(self) -> float:
+        return min((trial.values[0] for trial in self._study.trials(TrialState.COMPLETE)), default=math.inf)
+
+    def _mirror(self, attempt: Attempt, flags: _space.Flags) -> None:
+        import wandb
+
+        own: Any = {"name": f"{self.study_name}_{attempt.trial.number}", "group": self.study_name, "dir": self.folder}
+        with wandb.init(**own | self.wandb_kwargs, config=flags, reinit="create_new") as run:
+            returns = {f"{env_id}_return": statistics.fmean(scores) for env_id, scores in attempt.scores.items()}
+            tag = "seconds_to_score" if self._objective.timed else "aggregated_normalized_score"
+            run.log(returns | {tag: self._objective.value(attempt.values)})
+
+    def _conclude(self) -> FrozenTrial:
+        winner = self._best()
+        reasons = [
+            trial.user_attrs["reason"] for trial in self._study.trials(TrialState.FAIL) if "reason" in trial.user_attrs
+        ]
+        why = f"The first failure: {reasons[0]}" if reasons else "None reached the score; lower it, or train for longer"
+        require(winner, f"no trial is complete. {why}")
+        assert winner
+        contenders = {"Winner": winner, "Defaults": self.study.trials[0]} if winner.number else {"Defaults": winner}
+        retests = self._retest(contenders) if self.test_seeds else []
+        envs = ["--env-id", *self.target_scores] if len(self.target_scores) == 1 else []
+        command = shlex.join([*self._command, *_grid.words(winner.user_attrs["flags"]), *envs])
+        _report.write(self.folder, self.study, self._objective, retests, command)
+        return winner
+
+    def _retest(self, contenders: dict[str, FrozenTrial]) -> list[_report.Retest]:
+        seeds = range(1, 1 + self.test_seeds)
+        print(f"Running {' and '.join(f'trial {x.number}' for x in contenders.values())} on fresh seeds.", flush=True)
+        planned = {
+            name: self._jobs(x.user_attrs["flags"], f"fresh-{x.number}", seeds) for name, x in contenders.items()
+        }
+        waiting = deque(job for turn in zip(*planned.values(), strict=True) for job in turn)  # both meet the same drift
+        values: dict[jobs.Job, float] = {}
+
+        def work() -> Iterator[None]:
+            while waiting:
+                job = waiting.popleft()
+                values[job] = yield from self._fresh_value(job)
+
+        _runs.interleave([work() for _ in self._pool.free])
+        self._exit_if_stopped()
+        retests = []
+        for name, own in planned.items():
+            failed = {job.seed for job in own if math.isnan(values[job])}
+            by_run = {(job.seed, job.env_id): math.nan if job.seed in failed else values[job] for job in own}
+            retests.append(_report.Retest(name, contenders[name], self._objective.per_seed(by_run)))
+        return retests
+
+    def _fresh_value(self, job: jobs.Job) -> _runs.Waiting[float]:
+        measure = self._objective.seconds if self._objective.timed else self._objective.score
+
+        def enough(progress: _runs.Progress) -> bool:
+            return self._objective.timed and measure(job.env_id, progress.series) < math.inf
+
+        try:
+            progress = yield from _runs.run(job, self._pool, self.metric, enough)
+        except _runs.Failed as reason:
+            print(f"failed: {reason}", flush=True)
+            return math.nan
+        return measure(job.env_id, progress.series)

@@ -1,0 +1,61 @@
+"""A DOUBLE of a training script, for the tuner's tests: its curve is known, and it takes no time.
+
+It has the scripts' own command line and run folder. Its return rises in 20 steps to 100 - (x - 3)^2 + seed % 2, times
+the number in its env id.
+"""
+
+import math
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from cleanrl_utils import cli, flags, run_folder
+
+
+@dataclass
+class Args:
+    env_id: str = "Hill-1"
+    seed: int = 1
+    exp_name: str = "hill"
+    runs_dir: str = "runs"
+    resume: str | None = None
+    evaluate: str | None = None
+    render: bool = False
+    track: bool = False
+    save_model: bool = True
+    x: Annotated[float, flags.Alias("position")] = 0.0
+    gamma: float = 0.99
+    count: int = 4
+    sizes: list[int] = field(default_factory=lambda: [8])
+    anneal: bool = True
+    mishap: str = "none"
+    pause: float = 0.0  # seconds a step
+    gate: str | None = None  # after step 15, wait until this file exists
+
+    def check(self):
+        pass
+
+
+def train(args):
+    if args.mishap == "crash":
+        sys.exit("it broke")
+    height = (100 - (args.x - 3) ** 2 + args.seed % 2) * float(args.env_id.rpartition("-")[2])
+    with run_folder.open_run(args, "hill", __file__, 20) as run:
+        step = run_folder._read(Path(args.resume), "checkpoint")["step"] if args.resume else 0
+        run.save(step, {}, {})
+        while step < 20 and not run.stop_signal:
+            assert run.logger.seconds() < 90, "nobody opened the gate"
+            if step < 15 or not args.gate or Path(args.gate).exists():
+                step += 1
+                run.logger.scalars(step, {"eval/score": math.nan if args.mishap == "nan" else height * step / 20})
+                run.logger.state()
+            time.sleep(args.pause or 0.001)
+        run.save(step, {}, {})
+        if step == 20:
+            run.finish(step, height)
+
+
+if __name__ == "__main__":
+    cli.main(lambda: cli.parse_args(Args, None, "hill", lambda args: {}, __doc__), train, print)
