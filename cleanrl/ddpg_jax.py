@@ -12,7 +12,8 @@ own; evaluation is seeded and has no noise.
 
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -20,7 +21,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from cleanrl_utils import cli, compat, evaluation, flags, machine
+from cleanrl_utils import cli, compat, evaluation, export, flags, machine
 from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import importing, require
 from cleanrl_utils.replay import Ring
@@ -47,6 +48,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
+    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
@@ -55,9 +57,13 @@ class Args:
     save_model: bool = True  # write the policy and the checkpoint
     save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
     capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
+    export_onnx: bool = field(default=False, kw_only=True)  # write policy.onnx, from raw observation to action
     track: bool = False  # mirror the log to Weights & Biases
     wandb_project_name: str = "cleanRL"  # the W&B project
     wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
+    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
     cuda: bool = True  # learn on a GPU if there is one
     compile: bool = True  # compile acting and the update; turn off to use a debugger
     bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
@@ -306,6 +312,8 @@ def train(args: Args) -> Path:
                 run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
         if args.eval_episodes:
             run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+        if args.export_onnx:
+            export_onnx(agent.value, run.folder, args)
         run.finish()
     return run.folder
 
@@ -320,20 +328,31 @@ def score(act: Act, args: Args, videos: list[Path]) -> evaluation.Scores:
         return evaluation.play(envs, lambda obs: act(obs.astype(np.float32)).clip(low, high), args, videos)
 
 
-def load_policy(folder: str, args: Args) -> Act:
+def export_onnx(state: State, folder: Path, args: Args) -> None:
+    act = partial(choose_actions, state.actor, state.bounds, args=replace(args, bf16=False))
+    export.write_function(act, mean=0, var=1, folder=folder)
+
+
+def load_weights(folder: str, args: Args) -> Policy:
     obs_size, space = gym_vector.spaces(make_env, args)
     state = initial_state(obs_size, *finite_bounds(space, args.unbounded_scale), args)
     policy = Policy(jax_setup.Held(state), args)
     evaluation.load(policy, folder, __file__)
-    return policy.act
+    return policy
+
+
+def load_policy(folder: str, args: Args) -> Act:
+    return load_weights(folder, args).act
 
 
 def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     jax_setup.set_up(args)
-    act = load_policy(str(args.evaluate), args)
-    return score(act, args, evaluation.videos(args, each_episode=True)).summary()
+    policy = load_weights(str(args.evaluate), args)
+    if args.export_onnx:
+        export_onnx(policy.agent.value, Path(str(args.evaluate)), args)
+    return score(policy.act, args, evaluation.videos(args, each_episode=True)).summary()
 
 
 # Presets

@@ -48,7 +48,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
-    checkpoint_path: str | None = None  # start a new run from this run folder's weights and normalisers
+    checkpoint_path: str | None = None  # start from this run folder's weights and normalisers; also --init-from
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
@@ -63,6 +63,9 @@ class Args:
     track: Annotated[bool, flags.Alias("use_wandb")] = False  # mirror the log to W&B; also --use_wandb
     wandb_project_name: Annotated[str, flags.Alias("project")] = "FastTD3"  # for W&B; also --project
     wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
+    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
     cuda: bool = True  # use a GPU if there is one
     device_rank: flags.Few = 0  # which GPU; under torchrun, the first one
     compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
@@ -600,15 +603,19 @@ def write_onnx(policy: Any, folder: Path) -> None:
     export.write_policy(policy, policy[0].normaliser.mean, policy[0].normaliser.var, folder)
 
 
+def load_policy(folder: str, args: Args) -> nn.Module:
+    obs_size, space = gym_vector.spaces(make_env, args)
+    policy = nn.Sequential(Policy(obs_size, space.low.size, args), Bounds(*finite_bounds(space, args.action_bounds)))
+    evaluation.load(policy, folder, __file__)
+    return policy
+
+
 def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
     with closing(gym_vector.evaluation_envs(make_env, args, args.capture_video, args.num_eval_envs, device)) as envs:
-        obs_size, _, action_size = Sizes.of(envs)
-        bounds = Bounds(*finite_bounds(envs.single_action_space, args.action_bounds))
-        policy = nn.Sequential(Policy(obs_size, action_size, args), bounds).to(device)
-        evaluation.load(policy, args.evaluate, __file__)
+        policy = load_policy(str(args.evaluate), args).to(device)
         if args.export_onnx:
             write_onnx(policy, Path(str(args.evaluate)))
         return score(policy, envs, args, evaluation.videos(args)).summary()

@@ -45,7 +45,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
-    checkpoint_path: str | None = None  # start a new run from this run folder's weights and normalisers
+    checkpoint_path: str | None = None  # start from this run folder's weights and normalisers; also --init-from
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 4096  # evaluation envs stepped side by side
@@ -60,6 +60,9 @@ class Args:
     track: Annotated[bool, flags.Alias("use_wandb")] = False  # mirror the log to W&B; also --use_wandb
     wandb_project_name: Annotated[str, flags.Alias("project")] = "FastTD3"  # for W&B; also --project
     wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
+    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
     cuda: bool = True  # use a GPU if there is one
     device_rank: flags.Few = 0  # which GPU; under torchrun, the first one
     compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
@@ -611,14 +614,19 @@ def export_onnx(policy: Policy, folder: Path) -> None:
     export.write_policy(policy, policy.normaliser.mean, policy.normaliser.var, folder)
 
 
+def load_policy(folder: str, args: Args) -> Policy:
+    obs_size, _, action_size = metaworld.sizes(TASK_SETS[args.env_id], args)
+    policy = Policy(obs_size, action_size, args)
+    evaluation.load(policy, folder, __file__)
+    return policy
+
+
 def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
     with closing(metaworld.evaluation_envs(TASK_SETS[args.env_id], args, args.capture_video, device)) as envs:
-        obs_size, _, action_size = Sizes.of(envs)
-        policy = Policy(obs_size, action_size, args).to(device)
-        evaluation.load(policy, args.evaluate, __file__)
+        policy = load_policy(str(args.evaluate), args).to(device)
         if args.export_onnx:
             export_onnx(policy, Path(str(args.evaluate)))
         scores = score(policy, envs, args, evaluation.videos(args))

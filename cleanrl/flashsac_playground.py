@@ -44,6 +44,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
+    init_from: str | None = None  # start from this run folder's weights and statistics
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     eval_episodes: Annotated[flags.EpisodeCount, Alias("num_eval_episodes")] = 50  # 0 turns evaluation off
@@ -57,6 +58,9 @@ class Args:
     track: bool = False  # mirror the log to Weights & Biases
     wandb_project_name: str = "cleanRL"  # the W&B project
     wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = False  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = None  # its user or organisation there
+    hf_private: bool = False  # make its repository private
     cuda: bool = True  # use a GPU if there is one
     compile: Annotated[bool, Alias("use_compile")] = True  # compile what is marked @compiled; turn off to debug
     amp: Annotated[bool, Alias("use_amp")] = True  # products in bfloat16, on a GPU
@@ -85,7 +89,7 @@ class Args:
     use_cdq: bool = True  # two critics, of which the lower counts; otherwise one
     critic_hidden_dim: flags.Width = 256  # width of each critic
     critic_num_blocks: flags.Few = 2  # its residual blocks
-    critic_num_bins: Annotated[int, flags.Range(2, 4096)] = 101  # atoms of the value distribution
+    critic_num_bins: flags.Atoms = 101  # atoms of the value distribution
     critic_target_update_tau: flags.Fraction = 0.01  # how far the target critics move after each critic step
     expansion: flags.Count = 4  # how many times wider a block is inside
     normalize_reward: bool = True  # scale rewards so that returns fit the atoms
@@ -560,14 +564,18 @@ def export_onnx(policy: Policy, folder: Path) -> None:
     export.write_policy(policy, statistics.mean.flatten(), statistics.var.flatten(), folder)
 
 
+def load_policy(folder: str, args: Args) -> Policy:
+    obs_size, _, action_size = playground_task.sizes(make_env, args)
+    policy = Policy(Actor(obs_size, action_size, args))
+    evaluation.load(policy, folder, __file__)
+    return policy
+
+
 def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
-    with closing(playground_vector.evaluation_envs(make_env, args, device)) as envs:
-        obs_size, _, action_size = Sizes.of(envs)
-    policy = Policy(Actor(obs_size, action_size, args)).to(device)
-    evaluation.load(policy, args.evaluate, __file__)
+    policy = load_policy(str(args.evaluate), args).to(device)
     if args.export_onnx:
         export_onnx(policy, Path(str(args.evaluate)))
     return score(policy, args, evaluation.videos(args)).summary()

@@ -10,14 +10,15 @@ bootstraps from the true last observation; each game is logged once; --clip-vlos
 
 import math
 import time
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from cleanrl_utils import cli, compat, evaluation, flags, machine
+from cleanrl_utils import cli, compat, evaluation, export, flags, machine
 from cleanrl_utils.errors import importing, require
 from cleanrl_utils.training import Run
 
@@ -44,6 +45,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
+    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     eval_episodes: Annotated[int, flags.Range(0, 4096)] = 10  # whole games per evaluation; 0 turns evaluation off
@@ -52,9 +54,13 @@ class Args:
     checkpoint_interval: flags.Natural = 100_000  # steps between checkpoints; 0 saves only on stopping
     save_model: bool = True  # write the policy and the checkpoint
     capture_video: bool = False  # film the first game of each evaluation, in colour
+    export_onnx: bool = field(default=False, kw_only=True)  # write policy.onnx, from raw observation to action
     track: bool = False  # mirror the log to Weights & Biases
     wandb_project_name: str = "cleanRL"  # the W&B project
     wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
+    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
     cuda: bool = True  # learn on a GPU if there is one
     compile: bool = True  # compile the rollout and the minibatch step; turn off to use a debugger
     torch_deterministic: bool = True  # keep XLA from choosing GPU kernels that do not repeat their results
@@ -121,8 +127,9 @@ def convolve(x: Array, kernel: Array, stride: int) -> Array:
     # On a CPU, XLA's matrix products are several times as fast as its convolutions. With each stride x stride block
     # of pixels folded into channels, the windows are a few shifted copies of the image.
     def fold(y: Array) -> Array:
+        count = y.shape[0]
         blocks = y.shape[1] // stride
-        return y.reshape(len(y), blocks, stride, blocks, -1).swapaxes(2, 3).reshape(len(y), blocks, blocks, -1)
+        return y.reshape(count, blocks, stride, blocks, -1).swapaxes(2, 3).reshape(count, blocks, blocks, -1)
 
     x = fold(x)
     filters = fold(kernel.transpose(3, 0, 1, 2))
@@ -144,7 +151,7 @@ class Network(nn.Module):
         for layer, (filters, size, stride) in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)]):
             kernel = self.param(f"kernel_{layer}", orthogonal(math.sqrt(2)), (size, size, x.shape[-1], filters))
             x = nn.relu(convolve(x, kernel, stride) + self.param(f"bias_{layer}", nn.initializers.zeros, (filters,)))
-        x = nn.relu(nn.Dense(512, kernel_init=orthogonal(math.sqrt(2)))(x.reshape(len(x), -1)))
+        x = nn.relu(nn.Dense(512, kernel_init=orthogonal(math.sqrt(2)))(x.reshape(x.shape[0], -1)))
         logits = nn.Dense(self.actions, kernel_init=orthogonal(0.01))(x)
         values = nn.Dense(1, kernel_init=orthogonal(1))(x)
         return logits, values.squeeze(-1)
@@ -300,7 +307,8 @@ def train(args: Args) -> Path:
     size = 2 * 4 * 84 * 84 * args.batch_size + 2_000_000 * args.minibatch_size
     machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
     rng = np.random.default_rng(args.seed)
-    network = Network(int(make_pool(args, 1).action_space.n))
+    spaces = atari.spaces(make_pool(args, 1), args)
+    network = Network(spaces["action"]["classes"])
     agent = jax_setup.Held(jax.jit(partial(initial_agent, network=network, args=args))(draw_key(rng)))
     latest = np.full((2, args.num_envs), np.nan)
     state = {"modules": agent, "rng": rng, "latest": latest}  # all that --resume brings back
@@ -310,6 +318,7 @@ def train(args: Args) -> Path:
         "backend": "envpool",
         "time_limit": args.max_episode_steps,
         "sticky_actions": args.repeat_action_probability,
+        "spaces": spaces,
     }
     repeatable = {"xla_gpu_exclude_nondeterministic_ops": args.torch_deterministic}
     step = jax_setup.compiled(gradient_step, args, donate=True, scans=True, options=repeatable, network=network)
@@ -333,6 +342,8 @@ def train(args: Args) -> Path:
                 run.log_evaluation(score(agent.value.params, network, args, run.videos(args.capture_video)))
         if args.eval_episodes:
             run.log_evaluation(score(agent.value.params, network, args, run.videos(args.capture_video)))
+        if args.export_onnx:
+            export_onnx(agent.value.params, network, run.folder, args)
         run.finish()
     return run.folder
 
@@ -356,15 +367,37 @@ def score(params: Any, network: Any, args: Args, videos: list[Path]) -> evaluati
     return atari.play(make_pool(args, args.eval_episodes, 0, render_mode="rgb_array"), choose, videos, args.render)
 
 
+def likeliest_actions(params: Any, frames: Array, network: Any, args: Args) -> Array:
+    """The four frames may come flattened."""
+    return action_logits(params, frames.reshape(-1, 4, 84, 84), network, args).argmax(1)
+
+
+def export_onnx(params: Any, network: Any, folder: Path, args: Args) -> None:
+    act = partial(likeliest_actions, params, network=network, args=args)
+    export.write_function(act, mean=128, var=40**2, folder=folder)
+
+
+def load_weights(folder: str, args: Args) -> tuple[Any, Network]:
+    network = Network(atari.spaces(make_pool(args, 1), args)["action"]["classes"])
+    shapes = jax.eval_shape(partial(initial_agent, network=network, args=args), jax.random.PRNGKey(0))
+    params = jax_setup.Held(shapes.params)
+    evaluation.load(params, folder, __file__)
+    return params.value, network
+
+
+def load_policy(folder: str, args: Args) -> Callable[[np.ndarray], Array]:
+    params, network = load_weights(folder, args)
+    return partial(jax_setup.compiled(likeliest_actions, args, network=network), params)
+
+
 def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     jax_setup.set_up(args)
-    network = Network(int(make_pool(args, 1).action_space.n))
-    shapes = jax.eval_shape(partial(initial_agent, network=network, args=args), jax.random.PRNGKey(0))
-    params = jax_setup.Held(shapes.params)
-    evaluation.load(params, args.evaluate, __file__)
-    return score(params.value, network, args, evaluation.videos(args)).summary()
+    params, network = load_weights(str(args.evaluate), args)
+    if args.export_onnx:
+        export_onnx(params, network, Path(str(args.evaluate)), args)
+    return score(params, network, args, evaluation.videos(args)).summary()
 
 
 # Presets

@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from cleanrl_utils import cli, compat, evaluation, flags, machine, playground
+from cleanrl_utils import cli, compat, evaluation, export, flags, machine, playground
 from cleanrl_utils.envs import playground_task
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import importing, require
@@ -51,6 +51,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
+    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
@@ -59,9 +60,13 @@ class Args:
     checkpoint_interval: flags.Natural = 10_000_000  # transitions between checkpoints; 0 saves only on stopping
     save_model: bool = True  # write the policy and the checkpoint
     capture_video: bool = False  # film the first env in every evaluation
+    export_onnx: bool = field(default=False, kw_only=True)  # write policy.onnx, from raw observation to action
     track: bool = False  # mirror the log to Weights & Biases
     wandb_project_name: str = "cleanRL"  # the W&B project
     wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
+    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
     cuda: bool = True  # use the GPUs if there are any
     compile: bool = True  # compile each iteration as one program; turn off to use a debugger
 
@@ -359,6 +364,8 @@ def train(args: Args) -> list[Path]:
         for run in reversed(runs):  # once the first seed is finished, all are
             if args.eval_episodes != 0:
                 log_evaluation(run, replicas.agent(run), evaluator)
+            if args.export_onnx:
+                export_onnx(policy_of(replicas.agent(run)), sim, run.folder, args)
             run.finish()
     return [run.folder for run in runs]
 
@@ -372,7 +379,10 @@ def policy_of(agent: Agent) -> dict[str, Any]:
 
 def best_actions(policy: dict[str, Any], obs: Array, sim: MjxEnvs, args: Args) -> Array:
     """Without noise, with frozen statistics."""
-    mean, _ = distribution(policy["actor"], normalise(obs, policy["moments"]), sim, args)
+    seen = jax.tree.map(
+        lambda x: x[: obs.shape[-1]] if x.ndim else x, policy["moments"]
+    )  # a robot has no critic's part
+    mean, _ = distribution(policy["actor"], normalise(obs, seen), sim, args)
     return jnp.tanh(mean)
 
 
@@ -385,15 +395,32 @@ def log_evaluation(run: Run, agent: Agent, evaluator: Evaluator) -> None:
     run.log_evaluation(scores, published)
 
 
+def export_onnx(policy: dict[str, Any], sim: MjxEnvs, folder: Path, args: Args) -> None:
+    mean, var = policy["moments"].mean[: sim.obs_size], policy["moments"].var[: sim.obs_size]
+    export.write_function(partial(best_actions, policy, sim=sim, args=args), mean, var, folder)
+
+
+def load_weights(folder: str, sizes: Any, args: Args) -> dict[str, Any]:
+    shapes = jax.eval_shape(partial(initial_agent, sim=sizes, args=args), jax.random.PRNGKey(0))
+    policy = jax_setup.Held(policy_of(shapes))
+    evaluation.load(policy, folder, __file__)
+    return dict(policy.value)
+
+
+def load_policy(folder: str, args: Args) -> Callable[[Any], Array]:
+    sizes = playground_task.sizes(make_env, args, args.privileged_critic)
+    return partial(jax_setup.compiled(best_actions, args, sim=sizes), load_weights(folder, sizes, args))
+
+
 def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     jax_setup.set_up(args, **playground.PRECISION)
     evaluator = Evaluator(make_env, best_actions, args)
-    shapes = jax.eval_shape(partial(initial_agent, sim=evaluator.sim, args=args), jax.random.PRNGKey(0))
-    policy = jax_setup.Held(policy_of(shapes))
-    evaluation.load(policy, args.evaluate, __file__)
-    return evaluator.play(policy.value, args.seed, evaluation.videos(args)).summary()
+    policy = load_weights(str(args.evaluate), playground_task.sizes(make_env, args, args.privileged_critic), args)
+    if args.export_onnx:
+        export_onnx(policy, evaluator.sim, Path(str(args.evaluate)), args)
+    return evaluator.play(policy, args.seed, evaluation.videos(args)).summary()
 
 
 # Presets

@@ -43,6 +43,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
+    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
@@ -56,6 +57,9 @@ class Args:
     track: bool = False  # mirror the log to Weights & Biases
     wandb_project_name: str = "cleanRL"  # the W&B project
     wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
+    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
     cuda: bool = True  # use a GPU if there is one
     compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
     bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
@@ -386,13 +390,18 @@ def export_onnx(policy: Policy, folder: Path) -> None:
     export.write_policy(policy, policy.normaliser.mean[seen], policy.normaliser.var[seen], folder)
 
 
+def load_policy(folder: str, args: Args) -> Policy:
+    policy = Policy(playground_task.sizes(make_env, args, args.privileged_critic), args)
+    evaluation.load(policy, folder, __file__)
+    return policy
+
+
 def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
     with closing(playground_vector.evaluation_envs(make_env, args, device)) as envs:
-        policy = Policy(Sizes.of(envs, args.privileged_critic), args).to(device)
-        evaluation.load(policy, args.evaluate, __file__)
+        policy = load_policy(str(args.evaluate), args).to(device)
         if args.export_onnx:
             export_onnx(policy, Path(str(args.evaluate)))
         return score(policy, envs, args, evaluation.videos(args)).summary()

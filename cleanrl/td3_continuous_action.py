@@ -41,6 +41,7 @@ class Args:
     exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
     runs_dir: str = "runs"  # where run folders are written
     resume: str | None = None  # continue this run folder with its own flags
+    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
     evaluate: str | None = None  # play this run folder's policy instead of training
     render: bool = False  # with --evaluate, play in a window
     eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
@@ -53,6 +54,9 @@ class Args:
     track: bool = False  # mirror the log to Weights & Biases
     wandb_project_name: str = "cleanRL"  # the W&B project
     wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
+    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
     cuda: bool = True  # learn on a GPU if there is one
     compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
     bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware

@@ -1,5 +1,6 @@
 """The copies of its script that a run folder keeps, and whether the script at hand is the one that it ran."""
 
+import importlib.util
 import itertools
 import sys
 from pathlib import Path
@@ -26,8 +27,7 @@ def keep(script: Path, folder: Path) -> str:
 
 def compare(script: Path, folder: Path, config: dict[str, Any], resuming: bool) -> None:
     """Refuse to resume with another script, and warn when evaluating with one. An edit alone is only mentioned."""
-    copies = list(itertools.takewhile(Path.exists, _names(folder, config["script"])))
-    last = next((path for path in copies if path.name == config.get("script_copy")), copies[-1] if copies else None)
+    last = last_copy(folder, config)
     if last and last.read_bytes() == script.read_bytes():
         return
     if script.name != config["script"]:
@@ -38,3 +38,34 @@ def compare(script: Path, folder: Path, config: dict[str, Any], resuming: bool) 
     elif last:
         kept = "Both versions are kept in the folder." if resuming else f"The code that ran is {last}."
         print(f"{script.name} has been edited since this run was saved. {kept}", file=sys.stderr)
+
+
+def stock_folder() -> Path:
+    """Where the package's own scripts are."""
+    spec = importlib.util.find_spec("cleanrl")
+    assert spec and spec.submodule_search_locations
+    return Path(next(iter(spec.submodule_search_locations))).resolve()
+
+
+def last_copy(folder: Path, config: dict[str, Any]) -> Path | None:
+    """The folder's copy of the code that ran last."""
+    copies = list(itertools.takewhile(Path.exists, _names(folder, config["script"])))
+    return next((path for path in copies if path.name == config.get("script_copy")), copies[-1] if copies else None)
+
+
+def stock(folder: Path, config: dict[str, Any]) -> Path | None:
+    """The package's script that has the same name as the run's, or else the same code."""
+    scripts = {path.name: path for path in stock_folder().glob("[!_]*.py")}
+    code = copy.read_bytes() if (copy := last_copy(folder, config)) else None
+    return scripts.get(config["script"]) or next((x for x in scripts.values() if x.read_bytes() == code), None)
+
+
+def find(folder: Path, config: dict[str, Any], named: str | Path | None, how: str) -> Path:
+    """The script that plays a run: the user's if they have `named` it, and never one that the folder chose."""
+    if named is not None:
+        require(Path(named).is_file() and Path(named).suffix == ".py", f"the script {named} is not a Python file")
+        return Path(named).resolve()
+    found = stock(folder, config)
+    require(found, f"{folder} was trained by {config['script']}, a modified copy; name your own file with {how}")
+    assert found
+    return found

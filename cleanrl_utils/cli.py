@@ -29,7 +29,7 @@ ADJUSTABLE = ONE_OFF | {
     *("cuda", "compile", "torch_deterministic", "runs_dir", "track", "wandb_project_name", "wandb_entity"),
     *("capture_video", "export_onnx", "eval_episodes", "eval_interval", "eval_sampling", "checkpoint_interval"),
     *("save_interval", "render_interval", "num_eval_envs", "save_replay", "compile_mode", "device_rank"),
-    "num_workers",
+    *("num_workers", "upload_model", "hf_entity", "hf_private"),
 }
 # Spellings that every script takes, unless it has a flag or an `Alias` of that name. New ones belong to their script.
 ALIASES = {
@@ -40,6 +40,8 @@ ALIASES = {
 # One idea that the originals name differently. A script has its own original's name, and takes the other too.
 SYNONYMS = [("gamma", "discounting"), ("ent_coef", "entropy_cost"), ("clip_coef", "clipping_epsilon")]
 SYNONYMS += [("checkpoint_interval", "save_interval"), ("unbounded_scale", "action_bounds")]
+SYNONYMS += [("init_from", "checkpoint_path")]
+_HUB = "hf://"
 
 
 def flag(name: str) -> str:
@@ -118,6 +120,15 @@ def parse_args(
     return args
 
 
+def _local(run: str, copy_to: Path | None = None) -> str:
+    """A run's folder. One on the Hub is downloaded first."""
+    if not run.startswith(_HUB):
+        return run
+    from cleanrl_utils import hub
+
+    return str(hub.download(run, copy_to))
+
+
 def _resolved(
     cls: type[T], argv: Sequence[str], algorithm: str, presets: Callable[[T], Presets], description: str | None
 ) -> T:
@@ -126,8 +137,14 @@ def _resolved(
     given = {name: flags[name] for name in names}
     require(not (flags["resume"] and flags["evaluate"]), "give --resume or --evaluate, not both")
     require(flags["evaluate"] or not flags["render"], "--render shows a saved policy: add --evaluate RUN")
+    require(not (flags["evaluate"] and given.get("upload_model")), "to upload a run: python -m cleanrl_utils.hub RUN")
+    for name in given.keys() & {"init_from", "checkpoint_path", "resume"}:
+        require(not str(given[name]).startswith(_HUB), f"{flag(name)} needs a checkpoint, and the Hub holds none")
+    if is_foreign := (flags["evaluate"] or "").startswith(_HUB):
+        writes = flags["capture_video"] or flags.get("export_onnx")
+        given["evaluate"] = _local(flags["evaluate"], Path(flags["runs_dir"], "hub") if writes else None)
 
-    folder = flags["resume"] or flags["evaluate"]
+    folder = flags["resume"] or given.get("evaluate", flags["evaluate"])
     if not folder and (found := run_folder.find(Path(flags["runs_dir"]), os.environ.get("CLEANRL_RUN_KEY"))):
         if (found / "result.json").exists():
             print(f"{found} is finished.")
@@ -154,7 +171,9 @@ def _resolved(
     if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
         adjustable.add("bf16")
     if flags["evaluate"]:
-        adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps"}
+        adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs"}
+        imports = is_foreign and ":" in saved["env_id"] and "env_id" not in given
+        require(not imports, f"the run's env imports a module; if you trust it, add --env-id {saved['env_id']}")
         saved |= {
             name: flags[name] for name in ("track", "capture_video", "export_onnx", "env_backend") if name in flags
         }

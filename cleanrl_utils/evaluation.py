@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils import _episode_log, _scripts, _state, run_folder
+from cleanrl_utils import _episode_log, _scripts, _spaces, _state, run_folder
 from cleanrl_utils.errors import require
 
 
@@ -47,6 +47,8 @@ def play(envs: Any, act: Callable[[Any], Any], args: Any, videos: Sequence[Path]
 
     The first rounds are filmed, one to each of `videos`.
     """
+    if args.evaluate:
+        _spaces.require_fit(args.evaluate, _spaces.of_envs(envs), "--evaluate")
     wanted = args.eval_episodes or envs.num_envs
     played: list[_episode_log.Episode] = []
     for number in range(math.ceil(wanted / envs.num_envs)):

@@ -1,6 +1,7 @@
 """Writing a video or an ONNX file."""
 
 import copy
+import json
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils import storage
+from cleanrl_utils import _spaces, storage
 from cleanrl_utils.errors import UserError, require_extra
 
 
@@ -56,7 +57,6 @@ def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
 
     The file is written only if onnxruntime gives the module's own actions on `observations` (two rows or more).
     """
-    import onnxruntime
     import torch
 
     example = torch.as_tensor(observations, dtype=torch.float32)
@@ -72,10 +72,20 @@ def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
             verbose=False,
         )
     assert program is not None
-    model = program.model_proto.SerializeToString()
+    _write_checked(program.model_proto, example.numpy(), policy(example).detach().numpy(), path)
+
+
+def _write_checked(proto: Any, observations: np.ndarray, expected: np.ndarray, path: Path) -> None:
+    import onnxruntime
+
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # a stack trace, with this machine's paths
+    if (path.parent / "config.json").exists() and (spaces := _spaces.of_run(path.parent)):
+        proto.metadata_props.add(key="spaces", value=json.dumps(spaces))
+    model = proto.SerializeToString()
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    (actions,) = session.run(None, {"observation": example.numpy()})
-    if not np.allclose(actions, policy(example).detach().numpy(), rtol=1e-3, atol=1e-4):
+    (actions,) = session.run(None, {"observation": observations})
+    if not np.allclose(actions, expected, rtol=1e-3, atol=1e-4):
         raise UserError("--export-onnx: onnxruntime disagrees with the policy; look for an operator that ONNX lacks")
     with storage.replacing(path) as file:
         file.write(model)
@@ -85,3 +95,17 @@ def write_policy(policy: Any, mean: Any, var: Any, folder: Path) -> None:
     """Write a run's policy.onnx, and check it on observations with this mean and variance."""
     examples = np.random.default_rng(0).normal(mean.cpu().numpy(), var.sqrt().cpu().numpy(), (64, len(mean)))
     write_onnx(copy.deepcopy(policy).cpu(), examples, folder / "policy.onnx")
+
+
+def write_function(act: Callable[[Any], Any], mean: Any, var: Any, folder: Path) -> None:
+    """The same for a JAX function of a batch of flattened observations."""
+    from jax2onnx import to_onnx
+
+    spaces = _spaces.of_run(folder)
+    assert spaces
+    examples = np.random.default_rng(0).normal(mean, np.sqrt(var), (64, spaces["obs_size"])).astype(np.float32)
+    expected = np.asarray(act(examples))
+    with warnings.catch_warnings(action="ignore"):
+        shapes = [("batch", spaces["obs_size"])]
+        proto = to_onnx(lambda obs: act(obs), shapes, input_names=["observation"], output_names=["action"])
+    _write_checked(proto, examples, expected, folder / "policy.onnx")

@@ -79,6 +79,7 @@ Width = Annotated[int, Range(1, 2**14)]
 EnvCount = Annotated[int, Range(1, 2**18)]
 BatchSize = Annotated[int, Range(1, 2**22)]
 EpisodeCount = Annotated[int, Range(0, 10**6)]
+Atoms = Annotated[int, Range(2, 4096)]
 Few = Annotated[int, Range(0, 1024)]
 Positive = Annotated[float, Range(above=0)]
 NonNegative = Annotated[float, Range(0)]
@@ -115,3 +116,4 @@ def check(args: Any) -> None:
     needs_episodes = args.evaluate or args.capture_video or getattr(args, "render_interval", 0)
     require(args.eval_episodes != 0 or not needs_episodes, "--eval-episodes must be above 0")
     require(not (args.render and args.capture_video), "give --render or --capture-video, not both")
+    require(args.save_model or not getattr(args, "upload_model", False), "--upload-model needs --save-model")

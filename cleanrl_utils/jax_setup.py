@@ -13,7 +13,7 @@ import jax
 
 from cleanrl_utils import console, machine, processor
 from cleanrl_utils._watch import Watch
-from cleanrl_utils.errors import UserError, require
+from cleanrl_utils.errors import UserError, require, require_extra
 
 
 def configure(cuda: bool, **settings: Any) -> None:
@@ -43,6 +43,8 @@ def devices(cuda: bool, **settings: Any) -> list[Any]:
 def set_up(args: Any, **settings: Any) -> list[Any]:
     """One call that makes the machine ready for a JAX script. Returns its devices."""
     machine._set_up(args)
+    if getattr(args, "export_onnx", False):
+        require_extra("--export-onnx", "onnx-jax", "jax2onnx")
     found = devices(args.cuda, **settings)
     processor._settle_bf16(args, found[0].platform == "cpu")
     return found

@@ -106,7 +106,7 @@ class Replicas:
     ) -> Iterator[list[Run]]:
         """A run for each seed. The first is opened last, so that it gets the stop signal; it has the launcher's key."""
         setup: dict[str, Any] = {"device": ",".join(map(str, self.devices)), "backend": self.sim.backend}
-        setup["time_limit"] = self.sim.time_limit
+        setup |= {"time_limit": self.sim.time_limit, "spaces": self.sim.spaces()}
         if len(self.seeds) > 1 and not self.args.resume:
             setup["group"] = uuid.uuid4().hex[:12]
         self.all: list[Run] = []

@@ -225,7 +225,8 @@ def _opened(folder: Path, args: Any, algorithm: str, script: str, total_steps: i
                 shutil.rmtree(folder)
             raise
         (folder / "result.json").unlink(missing_ok=True)
-        shown = [f"{key}={value}" for key, value in setup.items() if value is not None and key != "format_version"]
+        unprinted = "format_version", "spaces"
+        shown = [f"{key}={value}" for key, value in setup.items() if value is not None and key not in unprinted]
         print(f"{folder}\n{args.env_id}: {', '.join(shown)}", flush=True)
         with _catching_stop(run := Run(folder, config, logger)):
             yield run

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from cleanrl_utils import _episode_log, _overlap, _state, compat, machine, replay, run_folder
+from cleanrl_utils import _episode_log, _overlap, _spaces, _state, _warm_start, compat, machine, replay, run_folder
 from cleanrl_utils.errors import EnvError, require
 from cleanrl_utils.evaluation import Scores
 
@@ -31,7 +31,8 @@ class Run:
     `state` names all that a checkpoint holds: anything with `state_dict` and `load_state_dict`, vector envs, NumPy
     generators, arrays, tensors, and lists and dicts of those or of plain values. The global generators, and any flag
     that the loop changes, are saved too. `policy` is what --evaluate loads, or a function that returns it. The run ends
-    after `total` transitions. `setup` is printed and recorded.
+    after `total` transitions. `setup` is printed and recorded. Under --init-from, entering it fills
+    `state["modules"]` from that run; under --upload-model, leaving it uploads a finished one.
     """
 
     def __init__(
@@ -47,6 +48,8 @@ class Run:
         self._setup = setup
         self._device = setup["device"] if hasattr(setup.get("device"), "type") else None  # torch's
         self._envs: Any = next((x for x in state.values() if isinstance(x, VectorEnv)), None)
+        if self._envs:
+            setup["spaces"] = _spaces.of_envs(self._envs)
         self._width = self._envs.num_envs if self._envs else args.num_envs  # transitions in a step of the envs
         self._episodes = _episode_log.EpisodeLog()
         self._own = {"generators": _state.Generators(self._device), "episodes": self._episodes}
@@ -173,7 +176,12 @@ class Run:
                 require(same_step, "the vector env must be made with autoreset_mode=AutoresetMode.SAME_STEP")
             _state.check(self.state)
             require("run" not in self.state, "the state's name 'run' is taken; choose another")
+            self._begin_from_another()
             self._unbounded = self._nonfinite_weights()  # such as the bounds of an action that has none
+            if getattr(self.args, "upload_model", False):
+                from cleanrl_utils import hub
+
+                hub._repository(vars(self.args), self.args.hf_entity, self.args.hf_private)
             self._join()
             if self.args.resume:
                 self._folder = self._in_charge(run_folder._locked(self.args, self._script[1], self.total))
@@ -199,7 +207,22 @@ class Run:
             and getattr(self._envs.unwrapped, "failed", False)
         ):
             self._stack.callback(self._after_env_failure, error)  # it runs first, while the folder is still open
-        return bool(self._stack.__exit__(kind, error, traceback)) or kind is _Stopped
+        handled = bool(self._stack.__exit__(kind, error, traceback)) or kind is _Stopped
+        if self._open and getattr(self.args, "upload_model", False) and (self.folder / "result.json").exists():
+            from cleanrl_utils import hub
+
+            hub._upload_trained(self.folder, self.args)
+        return handled
+
+    def _begin_from_another(self) -> None:
+        """FastTD3's --checkpoint-path is the same idea, and its scripts take those weights themselves."""
+        source = getattr(self.args, "init_from", None) or getattr(self.args, "checkpoint_path", None)
+        if source and not self.args.resume:
+            run_folder.read_config(Path(source), "--init-from")
+            if "spaces" in self._setup:
+                _spaces.require_fit(source, self._setup["spaces"], "--init-from")
+            if hasattr(self.args, "init_from"):
+                _warm_start.take(self.state, self._script[0], self.args)
 
     def _after_env_failure(self, error: Exception) -> None:
         """The learner is sound, so save it. An env that was unusable from its first step leaves no folder."""

@@ -38,6 +38,8 @@ def play(script: Any, act: Any, args: Any, videos: list[Path]) -> list[float]:
 
 
 def adapters(script: Any) -> dict[str, Any]:
-    framework = importlib.import_module(f"{__name__}_{'torch' if hasattr(script.Args, 'export_onnx') else 'jax'}")
+    framework = importlib.import_module(
+        f"{__name__}_{'torch' if hasattr(script.Args, 'torch_deterministic') else 'jax'}"
+    )
     own = bind(script, collect, play, Replay=replay_class(script), METRICS=METRICS, DIVERGED=DIVERGED)
     return _gym_envs.shared(script) | own | dict(framework.adapters(script))

@@ -111,7 +111,7 @@ class Envs(Bound):
 def prepare(script: Any, args: Any) -> None:
     args.check()
     machine.choose_gl(args.capture_video, args.render)
-    if hasattr(args, "export_onnx"):
+    if hasattr(args, "torch_deterministic"):
         import torch
 
         work = 0 if hasattr(args, "num_steps") else args.batch_size * args.hidden_size

@@ -44,6 +44,7 @@ class EnvPoolBridge(HostBridge):
         super().__init__(
             count, obs_size, task.action_space, stream, restarts, backend="envpool", time_limit=task.time_limit
         )
+        self.metadata["raw_observation_space"] = task.observation_space
         # Its limit lies beyond ours, because it hides a termination that falls on its last step.
         self.sim = EnvPoolSim(env_id, box_keys(task.observation_space), task.time_limit + 1)
 

@@ -68,6 +68,7 @@ class GymnasiumBridge(HostBridge):
         obs_size = gym.spaces.flatdim(task.observation_space)
         super().__init__(spread.bounds[-1], obs_size, task.action_space, stream, restarts, **setup)
         self.metadata["render_fps"] = task.fps
+        self.metadata["raw_observation_space"] = task.observation_space
         self.spread = spread
         self.stepper = spread if spread.team.workers else spread.team.first
         self.layers: list[dict[str, Any]] = [{}] * self.num_envs  # the wrappers' own state, as last saved

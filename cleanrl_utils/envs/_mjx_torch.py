@@ -79,6 +79,7 @@ class MjxBridge(Bridge):
         setup |= {"jax_device": str(self.jax_device), "backend": sim.backend, "time_limit": time_limit}
         super().__init__(sim.count, observations, gym.spaces.Box(-1, 1, (sim.action_size,)), stream, **setup)
         self.metadata["actor_obs_size"] = sim.obs_size
+        self.metadata["raw_observation_space"] = sim.raw_observation_space
 
     @property
     def envs(self) -> Episodes:

@@ -60,7 +60,8 @@ class PortBridge(HostBridge):
         super().__init__(
             count, _observation(obs).shape[1], actions, stream, restarts, backend="envpool", time_limit=time_limit
         )
-        self.metadata["actor_obs_size"] = (obs["state"] if isinstance(obs, dict) else obs).shape[1]
+        self.metadata["actor_obs_size"] = seen = (obs["state"] if isinstance(obs, dict) else obs).shape[1]
+        self.metadata["raw_observation_space"] = playground_task._observed(seen, isinstance(obs, dict))
 
     def _start(self) -> np.ndarray:
         seeds = np.random.SeedSequence([self.seed, *self.stream, self.round]).generate_state(self.num_envs)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils import export, machine, screen
+from cleanrl_utils import _spaces, export, machine, screen
 from cleanrl_utils.envs import _names
 from cleanrl_utils.errors import require
 from cleanrl_utils.evaluation import Scores
@@ -33,6 +33,15 @@ def make(env_id: str, seeds: list[int], **options: Any) -> Any:
     require(env_id in games, f"--env-id {env_id} is not one of EnvPool's games; try {close}{other}")
     threads = min(len(seeds), machine.cores())
     return envpool.make_gymnasium(env_id, num_envs=len(seeds), num_threads=threads, env_seed=seeds, **options)
+
+
+def spaces(pool: Any, args: Any) -> _spaces.Spaces:
+    """For a run to record. With --evaluate, the game must fit that run's."""
+    own = _spaces.describe(pool.observation_space, pool.action_space)
+    if args.evaluate:
+        _spaces.recorded_or(lambda: own, args)
+        _spaces.require_fit(args.evaluate, own, "--evaluate")
+    return own
 
 
 class Games(NamedTuple):

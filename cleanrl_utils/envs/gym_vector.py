@@ -11,11 +11,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from cleanrl_utils import compat, export, machine, pools
+from cleanrl_utils import _spaces, compat, export, machine, pools
 from cleanrl_utils.envs import _names, _stock, finite_bounds, gym_task
 from cleanrl_utils.envs._envpool import EnvPoolBridge
 from cleanrl_utils.envs._gymnasium import GymnasiumBridge, Spread
-from cleanrl_utils.envs._share import Description, Make, Share, completed, seconds_per_step
+from cleanrl_utils.envs._share import Description, Make, Share, completed, describe, seconds_per_step
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError, require
 
@@ -40,9 +40,22 @@ def evaluation_envs(make_env: MakeEnv, args: Any, filmed: bool, count: int = 1, 
 
 
 def spaces(make_env: MakeEnv, args: Any) -> tuple[int, Any]:
-    """The length of the env's flattened observation, and its action space."""
-    with closing(_make(make_env, args, False, None)) as env:
-        return gym.spaces.flatdim(env.observation_space), env.action_space
+    """The length of the env's flattened observation, and its action space. With --evaluate, those of that run."""
+
+    def measure() -> _spaces.Spaces:
+        if args.env_id.startswith(_names.ISAAC):
+            import torch
+
+            with closing(
+                evaluation_envs(make_env, args, False, 1, torch.device("cuda" if args.cuda else "cpu"))
+            ) as envs:
+                return _spaces.of_envs(envs)
+        with closing(_make(make_env, args, False, None)) as env:
+            _check_spaces(describe(env), args, training=False)
+            return _spaces.describe(env.observation_space, env.action_space)
+
+    found = _spaces.recorded_or(measure, args)
+    return found["obs_size"], _spaces.action_space(found)
 
 
 def _make(make_env: MakeEnv, args: Any, training: bool, render_mode: str | None) -> gym.Env:

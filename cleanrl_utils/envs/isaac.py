@@ -109,6 +109,9 @@ class IsaacBridge(Bridge):
         space = gym.spaces.Box(-np.inf, np.inf, (self.sim.critic_obs_size,))
         super().__init__(self.sim.count, space, self.sim.space, (), backend="isaac", time_limit=self.sim.time_limit)
         self.metadata |= {"actor_obs_size": self.sim.obs_size, "shared": True}
+        self.metadata["raw_observation_space"] = gym.spaces.Dict(
+            policy=gym.spaces.Box(-np.inf, np.inf, (self.sim.obs_size,))
+        )
         self.training = training
         self.limits = torch.tensor(restarts.limits(self.num_envs, self.time_limit)[1], device=device)
 

@@ -13,14 +13,15 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from cleanrl_utils import export, machine, pools, screen
-from cleanrl_utils.envs import _names
+from cleanrl_utils import _spaces, export, machine, pools, screen
+from cleanrl_utils.envs import Sizes, _names
 from cleanrl_utils.envs._host import HostBridge, Step
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.tensors import ToTorch
 from cleanrl_utils.errors import require
 
 STATE_SIZE = 39
+ACTION_SIZE = 4
 FPS = 80
 ENV_BYTES = 23_000_000
 
@@ -73,7 +74,7 @@ class _MetaWorldBridge(HostBridge):
 
     def __init__(self, tasks: list[str], count: int, time_limit: int, training: bool, rendering: bool) -> None:
         stream = machine._rank(), int(training)
-        actions = gym.spaces.Box(-1, 1, (4,))
+        actions = gym.spaces.Box(-1, 1, (ACTION_SIZE,))
         setup = {"backend": "envpool", "time_limit": time_limit}
         super().__init__(count, STATE_SIZE + len(tasks), actions, stream, Restarts(), **setup)
         self.tasks = tasks
@@ -135,6 +136,12 @@ def _require_room(envs: int) -> None:
 def require_known(env_id: str, known: Collection[str]) -> None:
     other = _names.whose(env_id, but="multitask")
     require(env_id in known, f"--env-id must be {' or '.join(known)}, not {env_id}{other}")
+
+
+def sizes(tasks: list[str], args: Any) -> Sizes:
+    """The sizes that the run in --evaluate was trained with."""
+    size = _spaces.recorded_or(lambda: _spaces.of_envs(_MetaWorldBridge(tasks, 1, 1, False, False)), args)["obs_size"]
+    return Sizes(size, size, ACTION_SIZE)
 
 
 def training_envs(tasks: list[str], args: Any, device: Any) -> VectorEnv:

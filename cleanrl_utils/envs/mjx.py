@@ -6,12 +6,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils import playground, screen
+from cleanrl_utils import _spaces, playground, screen
 from cleanrl_utils._watch import Watch
 from cleanrl_utils.envs import playground_task
 from cleanrl_utils.envs.limits import Restarts
@@ -91,12 +92,17 @@ class MjxEnvs:
         self.shapes = self.reset.eval_shape(*[jax.random.PRNGKey(0)] * 2)
         obs = self.shapes.obs if isinstance(self.shapes.obs, dict) else {"state": self.shapes.obs}
         self.obs_size = obs["state"].shape[1]
+        self.raw_observation_space = playground_task._observed(self.obs_size, isinstance(self.shapes.obs, dict))
         self.critic_obs_size = self.observation(self.shapes).shape[1]
         self.action_size = env.action_size
         self.time_limit = self.steps_per_episode(args)
         wrappers = playground_task._added_wrappers(env)
         self.watches = [Watch(type(layer).step, (layer,), named=True, arrays=True) for layer in wrappers]
         self.first_limits, self.usual_limits = (restarts or Restarts()).limits(count, self.time_limit)
+
+    def spaces(self) -> _spaces.Spaces:
+        actions = gym.spaces.Box(-1, 1, (self.action_size,))
+        return _spaces.describe(self.raw_observation_space, actions, self.critic_obs_size)
 
     def steps_per_episode(self, args: Any) -> int:
         return math.ceil((args.max_episode_steps or self.task._config.episode_length) / self.repeat)

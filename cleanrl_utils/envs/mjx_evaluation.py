@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils import evaluation, screen
+from cleanrl_utils import _spaces, evaluation, screen
 from cleanrl_utils.envs.mjx import Episodes, MjxEnvs
 
 
@@ -49,6 +49,8 @@ class Evaluator:
 
     def play(self, policy: Any, seed: int, videos: Sequence[Path] = ()) -> evaluation.Scores:
         """The `numbers` are the sums of the task's metrics."""
+        if self.args.evaluate:
+            _spaces.require_fit(self.args.evaluate, self.sim.spaces(), "--evaluate")
         count = self.sim.count
         wanted = self.args.eval_episodes or count
         rounds = []

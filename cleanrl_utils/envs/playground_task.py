@@ -1,9 +1,14 @@
-"""One MuJoCo Playground env: its config, loading it, and recording its score."""
+"""One MuJoCo Playground env: its config and sizes, loading it, and recording its score."""
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
-from cleanrl_utils import playground
+import gymnasium as gym
+
+from cleanrl_utils import _spaces, playground
+from cleanrl_utils.envs import Sizes
 from cleanrl_utils.errors import require
 
 _SCORE = "cleanrl_score"  # lent to a state's `info` for the length of a step
@@ -16,6 +21,26 @@ def default_config(task: str, backend: str) -> Any:
     if "impl" in config:
         config.impl = "warp" if backend == "warp" else "jax"
     return config
+
+
+def sizes(make_env: Callable[[Any, bool], Any], args: Any, privileged: bool = True) -> Sizes:
+    """The sizes that the run in --evaluate was trained with."""
+
+    def measure() -> _spaces.Spaces:
+        playground.jax_device(None)
+        from cleanrl_utils.envs.mjx import MjxEnvs
+
+        return MjxEnvs(make_env(args, False), args, 1, None, privileged=True).spaces()
+
+    spaces = _spaces.recorded_or(measure, args)
+    whole = spaces["critic_obs_size" if privileged else "obs_size"]
+    return Sizes(spaces["obs_size"], whole, math.prod(spaces["action"]["shape"]))
+
+
+def _observed(size: int, is_dict: bool) -> gym.Space:
+    """What an actor reads of a task's observation."""
+    box = gym.spaces.Box(-math.inf, math.inf, (size,))
+    return gym.spaces.Dict(state=box) if is_dict else box
 
 
 class Task:

@@ -16,7 +16,8 @@ from cleanrl_utils.errors import UserError
 each_script = pytest.mark.parametrize("name", TINY)
 DEFAULTS = {"seed": 1, "preset": None, "runs_dir": "runs", "cuda": True, "compile": True, "save_model": True}
 DEFAULTS |= {"track": False, "wandb_entity": None, "capture_video": False, "render": False}
-DEFAULTS |= {"resume": None, "evaluate": None}
+DEFAULTS |= {"resume": None, "evaluate": None, "export_onnx": False}
+DEFAULTS |= {"upload_model": False, "hf_entity": None, "hf_private": False}
 # Runs a script, and kills it outright when its second checkpoint is half written.
 KILLED_WHILE_SAVING = """
 import contextlib, os, runpy, signal, sys
@@ -50,7 +51,6 @@ def test_the_shared_flags(name):
     flags = dataclasses.asdict(script.parse_args([]))
     assert (DEFAULTS | {"exp_name": name}).items() <= flags.items()
     assert {"env_id", "total_timesteps", "eval_episodes", "wandb_project_name", "max_episode_steps"} <= flags.keys()
-    assert ("export_onnx" in flags) == (not name.endswith("_jax"))
     args = script.parse_args(["--preset", "fast", "--total_timesteps", "1e6", "--cuda", "False", "--no_compile"])
     assert (args.total_timesteps, args.cuda, args.compile) == (1_000_000, False, False)
     assert dataclasses.asdict(script.parse_args(["--preset", "fast"])) != flags | {"preset": "fast"}

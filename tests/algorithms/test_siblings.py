@@ -63,7 +63,9 @@ def test_td3_differs_from_ddpg_only_where_the_algorithms_do():
 
 def test_the_ddpg_scripts_have_the_same_flags():
     in_torch, in_jax = (re.sub(" +#.*", "", definitions(x)["Args"]) for x in ("ddpg_continuous_action", "ddpg_jax"))
-    assert re.sub(r" +(export_onnx|torch_deterministic):.*\n", "", in_torch) == in_jax
+    assert re.sub(r" +(export_onnx|torch_deterministic):.*\n", "", in_torch) == re.sub(
+        r" +export_onnx:.*\n", "", in_jax
+    )
 
 
 @pytest.mark.parametrize("script", TINY)

@@ -1,0 +1,77 @@
+"""A trained policy as a plain function, for your own program.
+
+from cleanrl_utils import policy
+
+act = policy.load("runs/Pendulum-v1__rpo_continuous_action__1__1700000000")
+action = act(observation)
+"""
+
+import importlib.util
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from cleanrl_utils import _scripts, _spaces, cli, run_folder
+from cleanrl_utils.envs import gym_vector
+from cleanrl_utils.errors import require
+
+
+def load(run: str | Path, script: str | Path | None = None) -> Callable[[Any], np.ndarray]:
+    """A function from what the env observes, once or as a batch, to the action without noise. It runs on the CPU.
+
+    `run` is a run folder, or `hf://owner/name@revision`. No code is taken from it: if a modified copy of a script
+    trained it, give your copy's path as `script`. Bad input raises `cleanrl_utils.errors.UserError`.
+    """
+    folder = cli._local(str(run))
+    config = run_folder.read_config(Path(folder), "the run")
+    module = _imported(_scripts.find(Path(folder), config, script, "script=PATH"))
+    require(hasattr(module, "load_policy"), f"{module.__file__} has no load_policy(folder, args); copy today's from it")
+    args = module.parse_args(["--evaluate", folder, "--no-cuda"])
+    env_module, colon, _ = args.env_id.partition(":")
+    require(
+        "spaces" in config or not colon or env_module in sys.modules,
+        f"{folder} does not record its env's spaces, so the env must be made: import {env_module} first",
+    )
+    torch = sys.modules.get("torch")
+    with torch.random.fork_rng(devices=[]) if torch else nullcontext():  # a new network draws its first weights
+        network = module.load_policy(folder, args)
+    if not _spaces.of_run(folder):  # a released copy measures the env in its own way
+        gym_vector.spaces(module.make_env, args)
+    spaces = _spaces.of_run(folder)
+    assert spaces
+    forward = _in_numpy(network) if hasattr(network, "named_parameters") else network
+
+    def act(observation: Any) -> np.ndarray:
+        rows, is_batch = _spaces.inputs(observation, spaces)
+        require(np.isfinite(rows).all(), "the observation has a NaN or infinite value")
+        actions = _spaces.actions(np.asarray(forward(rows.astype(np.float32))), spaces)
+        return actions if is_batch else actions[0]
+
+    return act
+
+
+def _in_numpy(network: Any) -> Callable[[np.ndarray], np.ndarray]:
+    import torch
+
+    network.eval().requires_grad_(False)
+    return lambda rows: network(torch.from_numpy(rows)).numpy()
+
+
+def _imported(path: Path) -> ModuleType:
+    if path.parent == _scripts.stock_folder():
+        return importlib.import_module(f"cleanrl.{path.stem}")
+    spec = importlib.util.spec_from_file_location(f"_script_{uuid.uuid4().hex}", path)
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))  # as when it is run
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.remove(str(path.parent))
+    return module
