@@ -28,5 +28,6 @@ nav:
   - Launching seeds: launcher.md
   - Comparing runs: rlops.md
   - Tuning: tuning.md
+  - Using a trained policy: policy.md
   - Speed: speed.md
   - GPUs: gpu.md
