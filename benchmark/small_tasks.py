@@ -1,14 +1,15 @@
-"""Five small tasks of different kinds, on which no preset was tuned. In each, a point is steered to a random goal."""
+"""Five small tasks of different kinds, on which no preset was tuned, and a task that needs memory."""
 
 import time
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.classic_control import CartPoleEnv
 
 
 class Steer(gym.Env):
-    """It observes its place and the goal, moves up to 0.1 a step along each axis, and pays minus the distance."""
+    """A point observes its place and a random goal, moves up to 0.1 along each axis, and pays minus the distance."""
 
     observation_space = gym.spaces.Box(-3, 3, (4,))
 
@@ -56,3 +57,12 @@ TASKS: dict[str, tuple[int, dict[str, Any]]] = {  # time limit, and what sets it
 }
 for name, (time_limit, options) in TASKS.items():
     gym.register(f"{name}-v0", f"{__name__}:Steer", max_episode_steps=time_limit, kwargs=options)
+
+
+def cartpole_without_velocities(**options: Any) -> gym.Env:
+    """The RL Zoo's CartPoleNoVel: the two velocities are always 0."""
+    env = CartPoleEnv(**options)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs * np.float32([1, 0, 1, 0]), env.observation_space)
+
+
+gym.register("CartPoleNoVel-v1", f"{__name__}:cartpole_without_velocities", max_episode_steps=500)

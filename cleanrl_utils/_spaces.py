@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils import run_folder
+from cleanrl_utils.envs import _image_layout, choices
 from cleanrl_utils.errors import UserError, require
 
 
@@ -26,7 +27,9 @@ class Spaces(TypedDict):
     observation: list[Part]  # in the order in which they are joined into the policy's input
     obs_size: int
     critic_obs_size: int
-    action: dict[str, Any]  # shape and dtype; then low and high, with null for no bound, or classes
+    action: dict[str, Any]  # shape and dtype; then low and high, with null for no bound, or classes and start
+    image: NotRequired[list[int]]  # frames, height, width and colours, if the observation is a uint8 image
+    masked: NotRequired[bool]  # whether the policy was trained with action masks
 
 
 _measured: dict[Path, Spaces] = {}  # of runs that have no record of their own
@@ -49,11 +52,14 @@ def describe(observation_space: Any, action_space: Any, critic_obs_size: int | N
     if isinstance(action_space, gym.spaces.Box):
         for name in ("low", "high"):
             action[name] = [x if math.isfinite(x) else None for x in getattr(action_space, name).ravel().tolist()]
-    elif isinstance(action_space, gym.spaces.Discrete):
-        action["classes"] = int(action_space.n)
+    else:
+        action["classes"], action["start"] = (x.reshape(action_space.shape).tolist() for x in choices(action_space))
     size = gym.spaces.flatdim(observation_space)
     parts = list(_parts(observation_space, []))
-    return Spaces(observation=parts, obs_size=size, critic_obs_size=critic_obs_size or size, action=action)
+    spaces = Spaces(observation=parts, obs_size=size, critic_obs_size=critic_obs_size or size, action=action)
+    if layout := _image_layout(observation_space):
+        spaces["image"] = list(layout)
+    return spaces
 
 
 def of_envs(envs: Any) -> Spaces:
@@ -63,7 +69,10 @@ def of_envs(envs: Any) -> Spaces:
     raw = envs.metadata.get("raw_observation_space", envs.single_observation_space)
     if gym.spaces.flatdim(raw) != seen:
         raw = gym.spaces.Box(-math.inf, math.inf, (seen,))
-    return describe(raw, envs.single_action_space, whole)
+    spaces = describe(raw, envs.single_action_space, whole)
+    if envs.metadata.get("setup", {}).get("action_masks"):
+        spaces["masked"] = True
+    return spaces
 
 
 def of_run(folder: str | Path) -> Spaces | None:
@@ -81,8 +90,12 @@ def recorded_or(measure: Callable[[], Spaces], args: Any) -> Spaces:
     return _measured[Path(args.evaluate)]
 
 
-def action_space(spaces: Spaces) -> gym.spaces.Box:
+def action_space(spaces: Spaces) -> Any:
+    """A MultiBinary comes back as a MultiDiscrete."""
     action = spaces["action"]
+    if "classes" in action:
+        kind = gym.spaces.MultiDiscrete if action["shape"] else gym.spaces.Discrete
+        return kind(action["classes"], start=action["start"])
     low = np.reshape([-math.inf if x is None else x for x in action["low"]], action["shape"])
     high = np.reshape([math.inf if x is None else x for x in action["high"]], action["shape"])
     dtype = np.dtype(action["dtype"]).type
@@ -103,17 +116,16 @@ def require_fit(folder: str, own: Spaces, flag: str) -> None:
         return
     both = f"was trained on {_listed(theirs)}, and this env gives {_listed(own)}"
     require(theirs["obs_size"] == own["obs_size"], f"{flag} {folder} {both}; use an env of the same shapes")
-    shapes = [(*x["action"]["shape"], *filter(None, [x["action"].get("classes")])) for x in (theirs, own)]
-    require(
-        math.prod(shapes[0]) == math.prod(shapes[1]),
-        f"{flag} {folder} has actions of size {shapes[0]}, and this env {shapes[1]}; use an env of the same shapes",
-    )
+    sizes = [x["action"].get("classes", tuple(x["action"]["shape"])) for x in (theirs, own)]
+    flat = [math.prod(size) if isinstance(size, tuple) else np.ravel(size).tolist() for size in sizes]
+    both_sizes = f"has actions of size {sizes[0]}, and this env {sizes[1]}"
+    require(flat[0] == flat[1], f"{flag} {folder} {both_sizes}; use an env of the same shapes")
     if theirs["observation"] != own["observation"]:
         their_names, names = ([_name(part) for part in x["observation"]] for x in (theirs, own))
         reordered = their_names != names and sorted(their_names) == sorted(names)
         require(not reordered, f"{flag} {folder} {both}; give the env's Dict space the same order")
         print(f"warning: {folder} {both}.", file=sys.stderr)
-    if any(theirs["action"].get(name) != own["action"].get(name) for name in ("low", "high")):
+    if any(theirs["action"].get(name) != own["action"].get(name) for name in ("low", "high", "start")):
         print(f"warning: {folder} was trained with other bounds on its actions than this env has.", file=sys.stderr)
 
 

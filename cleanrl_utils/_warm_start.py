@@ -9,7 +9,7 @@ import numpy as np
 from cleanrl_utils import _state, cli, run_folder
 from cleanrl_utils.errors import UserError, require
 
-_BOUNDS = re.compile(r"(^|\.)(low|high|centre|scale|middle|radius)$")  # they belong to the env
+_BOUNDS = re.compile(r"(^|\.)(low|high|centre|scale|middle|radius|start)$")  # they belong to the env
 _SHAPING = re.compile("hidden|blocks|bins|atoms|expansion|cdq|recipe|privileged")  # flags that size a network
 
 

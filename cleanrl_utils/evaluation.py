@@ -35,6 +35,33 @@ class Scores(NamedTuple):
         return spread | {"episodes": len(self.returns)} | self.extras()
 
 
+class Player:
+    """Calls a torch policy with NumPy arrays, hands it any action mask, and carries its memory from call to call.
+
+    A policy with memory has a `state_size`, and maps (obs, state) to (actions, state).
+    """
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+        self.state: Any = None
+
+    def __call__(self, obs: np.ndarray, mask: np.ndarray | None = None, first: Any = False) -> np.ndarray:
+        """`first` is true for the rows that begin an episode."""
+        import torch
+
+        masks = {} if mask is None else {"mask": torch.from_numpy(mask)}
+        with torch.no_grad():
+            if not hasattr(self.policy, "state_size"):
+                device = next(self.policy.parameters()).device
+                return self.policy(torch.from_numpy(obs).to(device), **masks).cpu().numpy()
+            if self.state is None or np.all(first):
+                self.state = torch.zeros(len(obs), self.policy.state_size)
+            require(len(obs) == len(self.state), "the batch has changed size, so begin again with first=True")
+            self.state[torch.as_tensor(first).expand(len(obs))] = 0
+            actions, self.state = self.policy(torch.from_numpy(obs), self.state, **masks)
+        return actions.numpy()
+
+
 def _require_enough(scored: int, cut: int) -> None:
     what = f"{cut} of {scored + cut} evaluation episodes were cut for a NaN or infinite value"
     require(scored and (cut <= 1 or 19 * cut <= scored), f"{what}; {_episode_log.NONFINITE_REMEDY}")
@@ -52,7 +79,8 @@ def play(envs: Any, act: Callable[[Any], Any], args: Any, videos: Sequence[Path]
     wanted = args.eval_episodes or envs.num_envs
     played: list[_episode_log.Episode] = []
     for number in range(math.ceil(wanted / envs.num_envs)):
-        obs, _ = envs.reset(seed=args.seed, options={"round": number})
+        obs, info = envs.reset(seed=args.seed, options={"round": number})
+        first = True
         playing = np.arange(envs.num_envs) < wanted - number * envs.num_envs
         finished = []
         video = videos[number] if number < len(videos) else None
@@ -60,7 +88,9 @@ def play(envs: Any, act: Callable[[Any], Any], args: Any, videos: Sequence[Path]
             while playing.any():
                 if show and playing[0]:
                     show()
-                obs, _, terminated, truncated, info = envs.step(act(obs))
+                actions = act(obs, info.get("action_mask"), first) if isinstance(act, Player) else act(obs)
+                first = False
+                obs, _, terminated, truncated, info = envs.step(actions)
                 finished += [episode for episode in _episode_log.episodes(info) if playing[episode.place]]
                 playing &= ~_episode_log.as_numpy(terminated | truncated)
         played += sorted(finished, key=lambda episode: episode.place)

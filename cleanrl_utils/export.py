@@ -55,37 +55,49 @@ def require_onnx() -> None:
 def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
     """Export a torch module from `observation` to `action`, for any batch size.
 
+    A policy with memory also maps `state` to `next_state`, and one that was trained with masks takes `action_mask`.
     The file is written only if onnxruntime gives the module's own actions on `observations` (two rows or more).
     """
     import torch
 
-    example = torch.as_tensor(observations, dtype=torch.float32)
+    inputs = {"observation": torch.as_tensor(observations, dtype=torch.float32)}
+    rng = np.random.default_rng(0)
+    if remembers := hasattr(policy, "state_size"):
+        inputs["state"] = torch.tensor(rng.uniform(-1, 1, (len(observations), policy.state_size)), dtype=torch.float32)
+    if (spaces := _recorded(path)) and spaces.get("masked"):
+        inputs["action_mask"] = torch.tensor(rng.random((len(observations), np.sum(spaces["action"]["classes"]))) < 0.7)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             policy.eval(),
-            (example,),
-            input_names=["observation"],
-            output_names=["action"],
-            dynamic_shapes=({0: "batch"},),
+            tuple(inputs.values()),
+            input_names=list(inputs),
+            output_names=["action", "next_state"] if remembers else ["action"],
+            dynamic_shapes=({0: "batch"},) * len(inputs),
             dynamo=True,
             verbose=False,
         )
     assert program is not None
-    _write_checked(program.model_proto, example.numpy(), policy(example).detach().numpy(), path)
+    outputs = policy(*inputs.values())
+    expected = [x.detach().numpy() for x in (outputs if remembers else [outputs])]
+    _write_checked(program.model_proto, {name: x.numpy() for name, x in inputs.items()}, expected, path)
 
 
-def _write_checked(proto: Any, observations: np.ndarray, expected: np.ndarray, path: Path) -> None:
+def _recorded(path: Path) -> _spaces.Spaces | None:
+    return _spaces.of_run(path.parent) if (path.parent / "config.json").exists() else None
+
+
+def _write_checked(proto: Any, inputs: dict[str, np.ndarray], expected: list[np.ndarray], path: Path) -> None:
     import onnxruntime
 
     for node in proto.graph.node:
         del node.metadata_props[:]  # a stack trace, with this machine's paths
-    if (path.parent / "config.json").exists() and (spaces := _spaces.of_run(path.parent)):
+    if spaces := _recorded(path):
         proto.metadata_props.add(key="spaces", value=json.dumps(spaces))
     model = proto.SerializeToString()
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    (actions,) = session.run(None, {"observation": observations})
-    if not np.allclose(actions, expected, rtol=1e-3, atol=1e-4):
+    pairs = zip(session.run(None, inputs), expected, strict=True)
+    if not all(np.allclose(theirs, ours, rtol=1e-3, atol=1e-4) for theirs, ours in pairs):
         raise UserError("--export-onnx: onnxruntime disagrees with the policy; look for an operator that ONNX lacks")
     with storage.replacing(path) as file:
         file.write(model)
@@ -108,4 +120,4 @@ def write_function(act: Callable[[Any], Any], mean: Any, var: Any, folder: Path)
     with warnings.catch_warnings(action="ignore"):
         shapes = [("batch", spaces["obs_size"])]
         proto = to_onnx(lambda obs: act(obs), shapes, input_names=["observation"], output_names=["action"])
-    _write_checked(proto, examples, expected, folder / "policy.onnx")
+    _write_checked(proto, {"observation": examples}, [expected], folder / "policy.onnx")

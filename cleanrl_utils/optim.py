@@ -1,4 +1,4 @@
-"""Adam and AdamW that, unlike torch.optim's, compile into one graph with the loss and its gradient."""
+"""Adam, RAdam and AdamW that, unlike torch.optim's, compile into one graph with the loss and its gradient."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -76,6 +76,29 @@ class Adam(nn.Module):
         return norm
 
     minimise = compat._minimise
+
+
+class RAdam(Adam):
+    """Liu et al. 2020: plain momentum until Adam's variance can be trusted, and then Adam's step, rectified."""
+
+    def descend(self, loss: Tensor, max_grad_norm: float | None = None, learning_rate: float | None = None) -> Tensor:
+        grads: Sequence[Tensor | None] = torch.autograd.grad(loss, self.learnt, allow_unused=True)
+        with torch.no_grad():
+            norm = _norm(grads)
+            if max_grad_norm:
+                grads = _scaled(grads, (max_grad_norm / (norm + self.norm_epsilon)).clamp(max=1))
+            steps = self.steps.add_(1).double()
+            step_size = (self.lr if learning_rate is None else learning_rate) / (1 - 0.9**steps).float()
+            limit = 2 / (1 - 0.999) - 1  # of rho, the length of the average that the second moment stands for
+            rho = limit - 2 * steps * 0.999**steps / (1 - 0.999**steps)
+            rectifier = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)).clamp(min=0).sqrt()
+            gain = (rectifier * (1 - 0.999**steps).sqrt()).float()
+            for parameter, grad, first, second in zip(self.learnt, grads, self.first, self.second, strict=True):
+                if grad is not None:
+                    first.lerp_(grad, 1 - 0.9)
+                    second.lerp_(grad.square(), 1 - 0.999)
+                    parameter.sub_(step_size * first * torch.where(rho > 5, gain / (second.sqrt() + self.epsilon), 1))
+        return norm
 
 
 class AdamW(Adam):

@@ -17,13 +17,16 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils import _scripts, _spaces, cli, run_folder
-from cleanrl_utils.envs import gym_vector
-from cleanrl_utils.errors import require
+from cleanrl_utils import _scripts, _spaces, cli, evaluation, run_folder
+from cleanrl_utils.envs import _masks, gym_vector
+from cleanrl_utils.errors import UserError, require
 
 
-def load(run: str | Path, script: str | Path | None = None) -> Callable[[Any], np.ndarray]:
+def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.ndarray]:
     """A function from what the env observes, once or as a batch, to the action without noise. It runs on the CPU.
+
+    A policy that was trained with masks needs `act(observation, mask=...)`. One with memory keeps it between calls, and
+    clears it for `act(observation, first=True)`, or for the rows of a batch where `first` is true.
 
     `run` is a run folder, or `hf://owner/name@revision`. No code is taken from it: if a modified copy of a script
     trained it, give your copy's path as `script`. Bad input raises `cleanrl_utils.errors.UserError`.
@@ -45,22 +48,32 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[[Any], n
         gym_vector.spaces(module.make_env, args)
     spaces = _spaces.of_run(folder)
     assert spaces
-    forward = _in_numpy(network) if hasattr(network, "named_parameters") else network
+    is_torch = hasattr(network, "named_parameters")
+    forward = evaluation.Player(network.eval()) if is_torch else lambda rows, mask, first: network(rows)
 
-    def act(observation: Any) -> np.ndarray:
+    def act(observation: Any, mask: Any = None, first: Any = False) -> np.ndarray:
         rows, is_batch = _spaces.inputs(observation, spaces)
         require(np.isfinite(rows).all(), "the observation has a NaN or infinite value")
-        actions = _spaces.actions(np.asarray(forward(rows.astype(np.float32))), spaces)
+        require(
+            np.shape(first) in ((), (len(rows),)), "first must be true, false, or one of those for each observation"
+        )
+        if mask is None:
+            require(not spaces.get("masked"), "this policy was trained with action masks; call act(observation, mask)")
+        else:
+            require(getattr(args, "action_masks", None) is not None, "this policy cannot take an action mask")
+            mask = _mask_rows(mask if is_batch else [mask], len(rows), spaces)
+        actions = _spaces.actions(np.asarray(forward(rows.astype(np.float32), mask, np.asarray(first, bool))), spaces)
         return actions if is_batch else actions[0]
 
     return act
 
 
-def _in_numpy(network: Any) -> Callable[[np.ndarray], np.ndarray]:
-    import torch
-
-    network.eval().requires_grad_(False)
-    return lambda rows: network(torch.from_numpy(rows)).numpy()
+def _mask_rows(masks: Any, count: int, spaces: _spaces.Spaces) -> np.ndarray:
+    require(len(masks) == count, "give one mask for each observation")
+    try:
+        return _masks.joined(masks, np.ravel(spaces["action"]["classes"]))
+    except UserError as error:
+        raise UserError(f"the mask {error}") from None
 
 
 def _imported(path: Path) -> ModuleType:

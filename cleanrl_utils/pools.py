@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,7 @@ def _envpool() -> Iterator[Any]:
     with machine.hiding("jax"):
         import envpool
 
+        warnings.filterwarnings("ignore", ".*precision lowered by casting to float32")  # its own spaces' bounds
         yield envpool
 
 

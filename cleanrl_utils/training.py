@@ -257,6 +257,7 @@ class Run:
         if getattr(self.args, "overlap", False):
             setup["simulator_thread"] = self._simulator_thread is not None
         if self._envs:
+            setup["spaces"] = _spaces.of_envs(self._envs)  # only a reset shows whether there are masks
             setup |= self._envs.metadata.get("setup", {"backend": type(self._envs.unwrapped).__name__})
         for buffer in self.state.values():
             if isinstance(buffer, replay.Ring):

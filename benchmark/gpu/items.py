@@ -25,6 +25,7 @@ BRAX = "--preset fast --unroll-length 8 --num-updates-per-batch 1"
 FASTTD3 = "--preset fast --no-amp --no-bf16"  # mixed precision would hide a difference; see tests/test_cuda.py
 FLASHSAC = "--preset fast --no-bf16 --num-envs 4 --learning-starts 256"
 PENDULUMS = "--env-id Pendulum-v1 --env-backend gymnasium --num-workers 0"
+CARTPOLES = "--env-backend gymnasium --num-steps 32 --update-epochs 2"
 CHECKS = {  # script: modules, flags, and --total-timesteps for a few updates
     "fasttd3_playground": (PLAYGROUND, f"{FASTTD3} --env-id CartpoleBalance", 16),
     "ppo_playground_jax": (PLAYGROUND + JAX, BRAX, 2048),
@@ -41,6 +42,11 @@ CHECKS = {  # script: modules, flags, and --total-timesteps for a few updates
     "ddpg_jax": (GYMNASIUM + JAX, DDPG, 266),
     "td3_continuous_action": (GYMNASIUM, DDPG, 266),
     "sac_continuous_action": (GYMNASIUM, DDPG, 266),
+    "ppo_atari_envpool": (("envpool",), "--num-steps 8 --update-epochs 1", 64),
+    "ppo": (GYMNASIUM, CARTPOLES, 256),
+    "ppo_lstm": (GYMNASIUM, CARTPOLES, 256),
+    "pqn": (GYMNASIUM, CARTPOLES, 256),
+    "dqn": (GYMNASIUM, "--learning-starts 200", 260),
 }
 
 GO1 = "--env-id Go1JoystickFlatTerrain"

@@ -1,5 +1,6 @@
 """Gymnasium's envs as one vector env, spread over this process and its workers."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -8,9 +9,11 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils import workers
+from cleanrl_utils.envs import _masks, choices
 from cleanrl_utils.envs._host import HostBridge, Step
 from cleanrl_utils.envs._share import Description, Make, Share, as_actions
 from cleanrl_utils.envs.limits import Restarts
+from cleanrl_utils.errors import EnvError, UserError
 
 
 class Spread:
@@ -119,3 +122,47 @@ class GymnasiumBridge(HostBridge):
 
     def close_extras(self, **kwargs: Any) -> None:
         self.spread.close(orderly=not self.failed)
+
+
+class MaskingBridge(GymnasiumBridge):
+    """If the env has masks, `info["action_mask"]` is [env, choice], for the observation that is returned with it.
+
+    `wanted` is the script's --action-masks, or None if it has no such flag.
+    """
+
+    def __init__(
+        self, spread: Spread, stream: tuple[int, ...], restarts: Restarts, wanted: bool | None, **setup: Any
+    ) -> None:
+        super().__init__(spread, stream, restarts, **setup)
+        self.wanted = wanted
+        self.sizes = choices(self.single_action_space)[0]
+        self.source: str | None = None
+        self.unsure = False  # whether the first step may yet bring a mask
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = super().reset(seed=seed, options=options)
+        found = self.spread.joined(Share.mask_sources)[0]
+        if found and self.wanted is None and self.stream[-1]:
+            print(f"warning: this script ignores the env's {found}; ppo.py obeys it.", file=sys.stderr)
+        self.source = found if self.wanted else None
+        self.unsure = bool(self.wanted and not found)
+        self.metadata["setup"]["action_masks"] = self.source
+        return obs, self._with_masks(info)
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        obs, rewards, terminated, truncated, info = super().step(actions)
+        if self.unsure and any(self.spread.joined(Share.mask_sources)):
+            raise EnvError("--env-id: step() gives an action mask, and reset() must give one too")
+        self.unsure = False
+        return obs, rewards, terminated, truncated, self._with_masks(info)
+
+    def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
+        if self.source:
+            self.failed = True
+            masks = self.spread.joined(Share.masks, [self.source] * self.num_envs)
+            try:
+                info["action_mask"] = _masks.joined(masks, self.sizes)
+            except UserError as error:
+                raise EnvError(f"--env-id: {self.source} {error}") from None
+            self.failed = False
+        return info

@@ -3,7 +3,7 @@
 import numbers
 import random
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +12,10 @@ import numpy as np
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 from cleanrl_utils import _state
-from cleanrl_utils.envs import gym_task
+from cleanrl_utils.envs import DISCRETE, _masks, choices, gym_task
 from cleanrl_utils.envs._checked import Checked
 from cleanrl_utils.envs._host import Step
+from cleanrl_utils.errors import UserError
 
 Make = partial[gym.Env]  # one of its keywords is `args`
 
@@ -64,7 +65,8 @@ def _with_fractions(space: Any) -> Any:
 
 def as_actions(actions: np.ndarray, space: Any) -> np.ndarray:
     """A row for each env, in the space's shape and type."""
-    typed = (actions if space.dtype.kind == "f" else np.rint(actions)).astype(space.dtype)
+    is_rounded = space.dtype.kind != "f" and actions.dtype.kind == "f"
+    typed = (np.rint(actions) if is_rounded else actions).astype(space.dtype)
     return typed if len(space.shape) == typed.ndim - 1 else typed.reshape(len(actions), *space.shape)
 
 
@@ -87,6 +89,7 @@ class GymnasiumSim:
         self.size = gym.spaces.flatdim(self.space) if envs and self.space.is_np_flattenable else 0
         self.box_type = self.space.dtype.type if isinstance(self.space, gym.spaces.Box) else None
         self.actions: list[list[np.ndarray]] = [[] for _ in envs]
+        self.seen: list[Any] = [None] * len(envs)  # each env's last observation, as it gave it
         self.infos: list[dict[str, Any]] = [{} for _ in envs]
 
     def flatten(self, obs: Any) -> Any:
@@ -97,19 +100,20 @@ class GymnasiumSim:
         return gym.spaces.flatten(self.space, obs)
 
     def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
-        for i in ids:
+        for i, seed in zip(ids, seeds, strict=True):
             self.actions[i] = []
-        return np.array([self.flatten(self.envs[i].reset(seed=x)[0]) for i, x in zip(ids, seeds, strict=True)], float)
+            self.seen[i], self.infos[i] = self.envs[i].reset(seed=seed)
+        return np.array([self.flatten(self.seen[i]) for i in ids], float)
 
     def step_one(self, i: int, action: np.ndarray) -> tuple[Any, float, bool, bool]:
         self.actions[i].append(action.copy())
         try:
-            obs, reward, terminated, truncated, self.infos[i] = self.envs[i].step(action)
+            self.seen[i], reward, terminated, truncated, self.infos[i] = self.envs[i].step(action)
         except RuntimeError as error:
             if type(error).__name__ != "PhysicsError":  # dm_control's way to report a NaN state
                 raise
             return np.full(self.size, np.nan), np.nan, False, False
-        return self.flatten(obs), reward, terminated, truncated
+        return self.flatten(self.seen[i]), reward, terminated, truncated
 
     def step(self, actions: np.ndarray) -> Step:
         count = len(actions)
@@ -152,6 +156,12 @@ class Share(GymnasiumSim):
             )
         return results
 
+    def mask_sources(self) -> list[str | None]:
+        return list(map(_masks.source, self.envs, self.seen, self.infos))
+
+    def masks(self, sources: list[str]) -> list[Any]:
+        return list(map(_masks.read, self.envs, self.seen, self.infos, sources))
+
     def save(self) -> list[tuple[np.ndarray, dict[str, Any]]]:
         return [(np.array(x), _state.capture_layers(env)) for x, env in zip(self.actions, self.envs, strict=True)]
 
@@ -182,17 +192,30 @@ class Share(GymnasiumSim):
         self.envs = []
 
 
+def _plain_action(share: Share) -> np.ndarray:
+    """Near zero, or else the first choices that the env allows."""
+    space = share.envs[0].action_space
+    if isinstance(space, gym.spaces.Box):
+        return np.zeros(space.shape).clip(space.low, space.high)
+    sizes, first = choices(space)
+    with suppress(UserError):  # a faulty mask is reported later
+        if source := share.mask_sources()[0]:
+            (mask,) = _masks.joined(share.masks([source]), sizes)
+            return first + [part.argmax() for part in np.split(mask, sizes.cumsum()[:-1])]
+    return first
+
+
 def seconds_per_step(make: Make) -> float:
     """The quickest of a few steps, on an env that is then thrown away, and with the global generators put back."""
     generators = random.getstate(), np.random.get_state()
     times = []
     with closing(Share(make, 1)) as share:
         space = share.envs[0].action_space
-        if not (isinstance(space, gym.spaces.Box) and share.space.is_np_flattenable):  # refused later
+        if not (isinstance(space, (gym.spaces.Box, *DISCRETE)) and share.space.is_np_flattenable):  # refused later
             return 0
-        actions = as_actions(np.zeros((1, *space.shape)).clip(space.low, space.high), space)
         share.reset(np.arange(1), [0])
         for _ in range(3):
+            actions = as_actions(_plain_action(share)[None], space)
             began = time.perf_counter()
             _, _, terminated, truncated = share.step(actions)
             times.append(time.perf_counter() - began)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils import _state
@@ -47,6 +48,8 @@ def change(env: Any, env_id: str) -> str | None:
     """What sets `env` apart from the stock task, or None."""
     if wrappers := gym_task._added_wrappers(env):
         return f"make_env adds {type(wrappers[0]).__name__}"
+    if isinstance(env.observation_space, gym.spaces.Discrete | gym.spaces.Tuple):
+        return "EnvPool gives its observations as numbers, with no action mask"
     with closing(gym_task.make(env_id)) as stock:
         spaces = [(x.observation_space, x.action_space) for x in (env, stock)]
         patched = any({"step", "reset"} & vars(layer).keys() for layer in _state.layers(env))

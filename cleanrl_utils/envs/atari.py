@@ -16,8 +16,8 @@ import numpy as np
 from jax import Array
 
 from cleanrl_utils import _spaces, export, machine, screen
-from cleanrl_utils.envs import _names
-from cleanrl_utils.errors import require
+from cleanrl_utils.envs import _names, pixels
+from cleanrl_utils.errors import UserError
 from cleanrl_utils.evaluation import Scores
 
 _FPS = 60 / 4
@@ -27,10 +27,11 @@ def make(env_id: str, seeds: list[int], **options: Any) -> Any:
     """A pool with an emulator for each seed."""
     import envpool
 
-    games = [name for name, spec in envpool.registration.registry.specs.items() if spec[0] == "envpool.atari"]
-    close = ", ".join(difflib.get_close_matches(env_id, games, cutoff=0.5) or ["Breakout-v5"])
-    other = _names.whose(env_id, but="atari")
-    require(env_id in games, f"--env-id {env_id} is not one of EnvPool's games; try {close}{other}")
+    if not pixels.is_game(env_id):
+        close = ", ".join(difflib.get_close_matches(env_id, pixels._games(), cutoff=0.5) or ["Breakout-v5"])
+        raise UserError(
+            f"--env-id {env_id} is not one of EnvPool's games; try {close}{_names.whose(env_id, but='atari')}"
+        )
     threads = min(len(seeds), machine.cores())
     return envpool.make_gymnasium(env_id, num_envs=len(seeds), num_threads=threads, env_seed=seeds, **options)
 

@@ -1,7 +1,6 @@
 """From a script's `make_env` to a vector env, on the fastest simulator that is still that env."""
 
 import gc
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
@@ -12,31 +11,36 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from cleanrl_utils import _spaces, compat, export, machine, pools
-from cleanrl_utils.envs import _names, _stock, finite_bounds, gym_task
+from cleanrl_utils.envs import DISCRETE, Takes, _names, _stock, _takes, gym_task, pixels
 from cleanrl_utils.envs._envpool import EnvPoolBridge
-from cleanrl_utils.envs._gymnasium import GymnasiumBridge, Spread
-from cleanrl_utils.envs._share import Description, Make, Share, completed, describe, seconds_per_step
+from cleanrl_utils.envs._gymnasium import GymnasiumBridge, MaskingBridge, Spread
+from cleanrl_utils.envs._share import Make, Share, completed, seconds_per_step
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError, require
 
 MakeEnv = Callable[[str, str | None, Any, bool], gym.Env]  # (env_id, render_mode, args, training)
+_CONTINUOUS = Takes((gym.spaces.Box,))
 _SLOW_STEP = 1e-3  # seconds; an env that takes longer is worth a worker's memory and start-up
 
 
-def training_envs(make_env: MakeEnv, args: Any, restarts: Restarts | None = None, device: Any = None) -> VectorEnv:
+def training_envs(
+    make_env: MakeEnv, args: Any, restarts: Restarts | None = None, device: Any = None, takes: Takes = _CONTINUOUS
+) -> VectorEnv:
     """--num-envs envs. With a torch `device`, they work in tensors on it, and each torchrun process has its own."""
     if args.capture_video or getattr(args, "render_interval", 0):
         _check_rendering(make_env, args)
-    return _vector_env(make_env, args, True, args.num_envs, restarts or Restarts(), device, None)
+    return _vector_env(make_env, args, True, args.num_envs, restarts or Restarts(), device, None, takes)
 
 
-def evaluation_envs(make_env: MakeEnv, args: Any, filmed: bool, count: int = 1, device: Any = None) -> VectorEnv:
+def evaluation_envs(
+    make_env: MakeEnv, args: Any, filmed: bool, count: int = 1, device: Any = None, takes: Takes = _CONTINUOUS
+) -> VectorEnv:
     """Envs with seeds of their own. While a run trains they are Gymnasium's, whatever it trains on."""
     if args.capture_video and args.evaluate:
         _check_rendering(make_env, args)
     count = 1 if args.render else min(count, args.eval_episodes or count)
     render_mode = "human" if args.render else "rgb_array" if filmed else None
-    return _vector_env(make_env, args, False, count, Restarts(), device, render_mode)
+    return _vector_env(make_env, args, False, count, Restarts(), device, render_mode, takes)
 
 
 def spaces(make_env: MakeEnv, args: Any) -> tuple[int, Any]:
@@ -51,7 +55,7 @@ def spaces(make_env: MakeEnv, args: Any) -> tuple[int, Any]:
             ) as envs:
                 return _spaces.of_envs(envs)
         with closing(_make(make_env, args, False, None)) as env:
-            _check_spaces(describe(env), args, training=False)
+            _takes.check(env, args, False, Takes((gym.spaces.Box, *DISCRETE)))
             return _spaces.describe(env.observation_space, env.action_space)
 
     found = _spaces.recorded_or(measure, args)
@@ -66,6 +70,8 @@ def _make(make_env: MakeEnv, args: Any, training: bool, render_mode: str | None)
 
 def _check_rendering(make_env: MakeEnv, args: Any) -> None:
     require(not args.env_id.startswith(_names.ISAAC), "Isaac Lab is run without rendering")
+    if pixels.is_game(args.env_id):  # the emulator draws without GL
+        return
     with export.checking_video(), closing(_make(make_env, args, False, "rgb_array")) as env:
         env.reset(seed=0)
         frame: Any = env.render()
@@ -73,7 +79,14 @@ def _check_rendering(make_env: MakeEnv, args: Any) -> None:
 
 
 def _vector_env(
-    make_env: MakeEnv, args: Any, training: bool, count: int, restarts: Restarts, device: Any, render_mode: str | None
+    make_env: MakeEnv,
+    args: Any,
+    training: bool,
+    count: int,
+    restarts: Restarts,
+    device: Any,
+    render_mode: str | None,
+    takes: Takes,
 ) -> VectorEnv:
     make = partial(_make, make_env, args=args, training=training, render_mode=render_mode)
     stream = (int(training),) if device is None else (machine._rank(), int(training))
@@ -81,6 +94,14 @@ def _vector_env(
         return _isaac(
             compat._made_by(make_env, args.env_id, None, args, training), args, training, count, restarts, device
         )
+    if takes.images is not False and pixels.is_game(args.env_id):
+        game = compat._made_by(make_env, args.env_id, None, args, training)
+        remedy = "wrap the vector env, or change the Game's options"
+        require(
+            isinstance(game, pixels.Game), f"EnvPool steps all games at once, so make_env cannot wrap one; {remedy}"
+        )
+        require(args.env_backend != "gymnasium", "--env-backend gymnasium has no Atari games under EnvPool's names")
+        return pixels._AtariBridge(game, count, stream, render_mode)
     backend = args.env_backend if training or args.evaluate else "gymnasium"
     wanted = backend == "envpool" or (backend == "auto" and training and count > 1 and pools.is_faithful(args.env_id))
     envs: VectorEnv | None = None
@@ -93,17 +114,20 @@ def _vector_env(
         gc.collect()  # dm_control's envs are cycles, of 30 MB each
         require(not change or backend == "auto", f"--env-backend envpool cannot be used, since {change}")
         if not change:
-            _check_spaces(task, args, training)
+            _takes.check(task, args, training, takes)
             envs = EnvPoolBridge(args.env_id, task, count, stream, restarts)
     if envs is None:
         require(backend != "envpool", f"EnvPool lacks {args.env_id}; use --env-backend gymnasium")
         spread = _spread(make, count, args.num_workers, always=device is not None)
         try:
-            _check_spaces(spread.description, args, training)
+            _takes.check(spread.description, args, training, takes)
         except UserError:
             spread.close()
             raise
-        envs = GymnasiumBridge(spread, stream, restarts, not_envpool=change)
+        if isinstance(spread.description.action_space, DISCRETE):
+            envs = MaskingBridge(spread, stream, restarts, getattr(args, "action_masks", None), not_envpool=change)
+        else:
+            envs = GymnasiumBridge(spread, stream, restarts, not_envpool=change)
     if device is None:
         return envs
     from cleanrl_utils.envs.tensors import ToTorch
@@ -146,32 +170,3 @@ def _spread(make: Make, count: int, workers: int | None, always: bool) -> Spread
                 raise
             errors.append(error)
     raise errors[0]
-
-
-def _leaves(space: gym.Space) -> list[Any]:
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = space.values() if isinstance(space, gym.spaces.Dict) else space
-        return [leaf for part in parts for leaf in _leaves(part)]
-    return [space]
-
-
-def _check_spaces(task: Description, args: Any, training: bool) -> None:
-    actions = task.action_space
-    other = _names.whose(args.env_id, but="rpo")
-    require(isinstance(actions, gym.spaces.Box), f"--env-id {args.env_id} has actions {actions}; use a Box{other}")
-    require(task.observation_space.is_np_flattenable, f"--env-id {args.env_id} must observe a Box or a Dict of them")
-    for leaf in _leaves(task.observation_space) if training else ():
-        if (
-            isinstance(leaf, gym.spaces.Box)
-            and len(leaf.shape) > 1
-            and (leaf.dtype == np.uint8 or leaf.low.size >= 1024)
-        ):
-            what = f"an observation of shape {leaf.shape} looks like an image, and is flattened into an MLP"
-            print(f"warning: {what}, which seldom learns from pixels.", file=sys.stderr)
-    if training and not getattr(args, "rescale_actions", True):
-        low, high = finite_bounds(actions, 1)
-        radius = (high - low) / 2
-        if (abs(high + low) / 2 > 1).any() or (radius > 5).any() or (radius < 0.2).any():
-            bounds = f"{low.round(3).tolist()} to {high.round(3).tolist()}"
-            what = f"the actions' bounds, {bounds}, are far from the policy's start near ±1"
-            print(f"warning: {what}; it may not learn without --rescale-actions.", file=sys.stderr)

@@ -21,7 +21,14 @@ FLASHSAC = """
     update_critics learn log_evaluation export_onnx
 """
 OFF_POLICY = "make_env mlp Critic Batch step_envs score export_onnx load_policy evaluate"
+SOFTMAX = "make_env Menu masked log_prob_and_entropy score export_onnx load_policy evaluate"
 SHARED = {
+    ("ppo", "ppo_continuous_action"): "mlp compute_gae merge_moments scale_rewards gradient_step",
+    ("ppo", "ppo_lstm"): f"{SOFTMAX} compute_gae merge_moments scale_rewards",
+    ("ppo", "ppo_atari_envpool"): "compute_gae gradient_step learn",
+    ("pqn", "ppo_atari_envpool"): "Channels convolutions export_onnx load_policy evaluate",
+    ("pqn", "dqn"): "epsilon_at",
+    ("dqn", "ddpg_continuous_action"): "move_towards",
     ("flashsac_continuous_action", "flashsac_playground"): FLASHSAC,
     ("flashsac_continuous_action", "ppo_continuous_action"): "make_env",
     ("ddpg_continuous_action", "sac_continuous_action"): OFF_POLICY,

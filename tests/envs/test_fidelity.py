@@ -9,6 +9,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box
 from helpers import ROOT, tiny_args
 from playground_helpers import tiny
 from test_ppo_envs import TASKS
@@ -16,7 +17,7 @@ from test_ppo_envs import TASKS
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl import sac_playground as sac
 from cleanrl_utils import pools
-from cleanrl_utils.envs import gym_vector, last_observations, playground_vector
+from cleanrl_utils.envs import DISCRETE, Takes, finite_bounds, gym_vector, last_observations, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 
 with (ROOT / "benchmark/playground_tasks.csv").open() as file:
@@ -27,7 +28,7 @@ EPISODES, STEPS = 64, 60
 def episodes(envs, convert=np.asarray):
     """For each episode: its start, the mean and spread of each observation, its mean reward and its length."""
     rng, space, rounds = np.random.default_rng(0), envs.single_action_space, []
-    low, high = rpo.gym_vector.finite_bounds(space, 1)
+    low, high = ([-0.5], [space.n - 0.5]) if isinstance(space, DISCRETE) else finite_bounds(space, 1)
     for number in range(EPISODES // envs.num_envs):
         start = np.array(envs.reset(seed=1, options={"round": number})[0])
         playing, rows = np.ones(envs.num_envs, bool), []
@@ -59,7 +60,7 @@ def differences(first, second):
 
 def on_gymnasium(task, backend):
     args = tiny_args(rpo, f"--env-id {task} --env-backend {backend} --num-envs 4 --num-workers 0")
-    with closing(gym_vector.training_envs(rpo.make_env, args)) as envs:
+    with closing(gym_vector.training_envs(rpo.make_env, args, takes=Takes((Box, *DISCRETE)))) as envs:
         return episodes(envs)
 
 
@@ -70,8 +71,9 @@ def on_playground(task, backend):
         return episodes(envs, lambda actions: torch.tensor(actions, dtype=torch.float32))
 
 
-QUICK = ("Humanoid-v4", "dm_control/cartpole-two_poles-v0")
+QUICK = ("Humanoid-v4", "dm_control/cartpole-two_poles-v0", "CartPole-v1", "Acrobot-v1", "LunarLander-v3")
 MORE = ["MountainCarContinuous-v0", "BipedalWalkerHardcore-v3", "LunarLanderContinuous-v3"]
+MORE += ["CartPole-v0", "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3"]
 
 
 @pytest.mark.parametrize("task", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in TASKS + MORE])

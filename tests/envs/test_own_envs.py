@@ -248,7 +248,7 @@ def test_a_worker_that_raises_ends_the_run_with_its_traceback_and_a_checkpoint(t
 
 KINDS = {
     "CheetahRun": "playground",
-    "Pong-v5": "atari",
+    "Pong-v5": "atari|pqn",
     "MTBench-meta-world-v2-mt10": "multitask",
     "dm_control/walker-run-v0": "continuous_action|ddpg",
 }

@@ -39,7 +39,17 @@ FLASHSAC = (
     "--no-compile --max-episode-steps 10 --total-timesteps 96 --learning-starts 80 --batch-size 8 --eval-episodes 2 "
     "--actor-hidden-dim 8 --actor-num-blocks 1 --critic-hidden-dim 8 --critic-num-blocks 1 --checkpoint-interval 32"
 )
-TINY = RELEASED | {
+CARTPOLE = "--no-compile --max-episode-steps 10 --total-timesteps 96 --eval-episodes 2 --checkpoint-interval 32"
+ON_POLICY = f"{CARTPOLE} --num-envs 2 --num-steps 8 --num-minibatches 2 --update-epochs 2"
+DISCRETE = {
+    "ppo": f"{ON_POLICY} --hidden-size 8",
+    "ppo_lstm": f"{ON_POLICY} --hidden-size 8 --lstm-hidden-size 8",
+    "ppo_atari_envpool": f"{ON_POLICY} --hidden-size 8 --channels 2 --screen-size 21",
+    "pqn": f"{ON_POLICY} --hidden-sizes 8",
+    "dqn": f"{CARTPOLE} --learning-starts 48 --train-frequency 8 --batch-size 8 --hidden-sizes 8",
+}
+TINY = RELEASED | DISCRETE
+TINY |= {
     "td3_continuous_action": f"{DDPG} --no-compile",
     "sac_continuous_action": f"{DDPG} --no-compile",
     "flashsac_continuous_action": f"{FLASHSAC} --env-id Pendulum-v1 --env-backend gymnasium --num-workers 0",

@@ -13,6 +13,7 @@ from cleanrl_utils.errors import UserError
 # For these, any large whole number is harmless, or is compared with the memory once a row's size is known.
 COUNTS = {"total_timesteps", "seed", "eval_interval", "checkpoint_interval", "save_interval", "render_interval"}
 COUNTS |= {"max_episode_steps", "short_length", "buffer_size", "learning_starts", "measure_burnin"}
+COUNTS |= {"target_network_frequency"}
 
 
 def holds(hint, kind):
@@ -63,7 +64,8 @@ def test_a_process_under_a_memory_cap_refuses_in_one_line(tmp_path):
 @pytest.mark.parametrize("name", [name for name in TINY if "atari" not in name and "playground" not in name])
 def test_sizes_that_are_absurd_only_together_are_compared_with_the_memory(name, tmp_path):
     width = "--critic-hidden-dim" if name.startswith(("fasttd3", "flashsac")) else "--hidden-size"
-    batch = "--num-steps 1e6 --num-envs 4 --total-timesteps 1e7" if "po_" in name else "--batch-size 4e6"
+    width += "s" * name.endswith("qn")
+    batch = "--num-steps 1e6 --num-envs 4 --total-timesteps 1e7" if name[0] in "pr" else "--batch-size 4e6"
     with pytest.raises(UserError, match="GB"):
         launcher(name).train(tmp_path, f"{width} 16000 {batch}")
 

@@ -1,0 +1,326 @@
+"""Deep Q-Network (DQN): Mnih et al. 2015, doi.org/10.1038/nature14236
+
+A network learns each action's value from replayed transitions, against a copy of itself that is refreshed now and
+then. It acts greedily, but for a falling share of random actions.
+
+    python cleanrl/dqn.py --env-id CartPole-v1
+
+Departures from CleanRL's script: several envs are allowed; the target network moves only between gradient steps;
+evaluation is seeded and greedy.
+"""
+
+from contextlib import closing
+from copy import deepcopy
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+from torch import Tensor, nn
+
+from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils.compiling import compiled
+from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations
+from cleanrl_utils.errors import require
+from cleanrl_utils.replay import Ring
+from cleanrl_utils.training import Run
+
+ALGORITHM = "dqn"  # a run folder opens only in a script with the same value
+TAKES = Takes((gym.spaces.Discrete,))
+
+
+@dataclass
+class Args:
+    env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
+    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
+    total_timesteps: flags.Steps = 500_000  # transitions over all envs, rounded down to whole iterations
+    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
+    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
+    runs_dir: str = "runs"  # where run folders are written
+    resume: str | None = None  # continue this run folder with its own flags
+    init_from: str | None = None  # start from this run folder's weights and statistics
+    evaluate: str | None = None  # play this run folder's policy instead of training
+    render: bool = False  # with --evaluate, play in a window
+    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
+    eval_interval: flags.Natural = 1_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
+    save_model: bool = True  # write the policy and the checkpoint
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
+    export_onnx: bool = False  # write policy.onnx, from raw observation to action
+    track: bool = False  # mirror the log to Weights & Biases
+    wandb_project_name: str = "cleanRL"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = False  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = None  # its user or organisation there
+    hf_private: bool = False  # make its repository private
+    cuda: bool = True  # learn on a GPU if there is one
+    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    num_envs: flags.EnvCount = 1  # envs stepped side by side
+
+    hidden_sizes: list[flags.Width] = field(default_factory=lambda: [120, 84])  # of the hidden layers
+    learning_rate: flags.Positive = 2.5e-4  # Adam's step size
+    buffer_size: flags.Steps = 10_000  # transitions kept for replay, over all envs
+    batch_size: flags.BatchSize = 128  # samples per gradient step
+    gamma: flags.Fraction = 0.99  # discount factor
+    tau: flags.Fraction = 1.0  # how far the target network moves
+    target_network_frequency: flags.Steps = 500  # transitions between its moves
+    learning_starts: flags.Natural = 10_000  # transitions before the first gradient step
+    train_frequency: flags.Count = 10  # steps of the envs per gradient step, however many envs there are
+    start_e: flags.Fraction = 1.0  # the chance of a random action falls linearly from this...
+    end_e: flags.Fraction = 0.05  # ...to this...
+    exploration_fraction: flags.Fraction = 0.5  # ...over this share of the run
+
+    @property
+    def per_iteration(self) -> int:
+        return self.num_envs * self.train_frequency
+
+    def check(self) -> None:
+        """Refuse impossible values."""
+        flags.check(self)
+        require(self.buffer_size >= self.num_envs, "--buffer-size must be at least --num-envs")
+        iteration = f"--num-envs x --train-frequency = {self.per_iteration}"
+        require(self.total_timesteps >= self.per_iteration, f"--total-timesteps must be at least {iteration}")
+
+
+def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
+    """One env. It can be any Gymnasium env with Discrete actions; EnvPool stands in only while it is the stock task."""
+    env = gym_task.make(env_id, render_mode, args)  # gym.make, with --env-kwargs and the time limit
+    env = gym_task.RecordScore(env)  # the score is taken here: wrappers added after this line shape only the learning
+    return env
+
+
+# Networks
+
+
+class Policy(nn.Module):
+    """What acts and is exported. `q` gives each action's value; called, the policy gives the best action."""
+
+    def __init__(self, obs_size: int, space: Any, args: Args) -> None:
+        super().__init__()
+        self.obs_size = obs_size
+        self.start = int(space.start)
+        self.num_actions = int(space.n)
+        sizes = obs_size, *args.hidden_sizes
+        self.q = nn.Sequential()
+        for inputs, outputs in pairwise(sizes):
+            self.q.extend([nn.Linear(inputs, outputs), nn.ReLU()])
+        self.q.append(nn.Linear(sizes[-1], self.num_actions))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.start + self.q(obs.float()).argmax(-1)
+
+
+class Agent(nn.Module):
+    """All that an update changes, on the learner's device."""
+
+    def __init__(self, q: nn.Module) -> None:
+        super().__init__()
+        self.q = q
+        self.target = deepcopy(q).requires_grad_(False)
+        self.adam = optim.Adam(q.parameters())
+
+
+# The maths
+
+
+class Batch(TypedDict):
+    obs: Tensor  # [sample, obs_size]
+    picks: Tensor  # the actions, counted from 0
+    rewards: Tensor
+    terminated: Tensor  # 1 or 0; a time limit is 0
+    next_obs: Tensor  # where an episode ended, its true last observation
+
+
+def td_targets(agent: Agent, batch: Batch, args: Args) -> Tensor:
+    """y = r + gamma max Q'(s', a). Only termination removes the second term; a time limit does not."""
+    return batch["rewards"] + args.gamma * (1 - batch["terminated"]) * agent.target(batch["next_obs"]).amax(-1)
+
+
+def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss on a batch, and metrics, each of which is logged as losses/<name>."""
+    values = agent.q(batch["obs"]).gather(-1, batch["picks"].long()[:, None]).squeeze(-1)
+    loss = (values - td_targets(agent, batch, args)).square().mean()
+    return loss, {"td_loss": loss, "q_values": values.mean()}
+
+
+@torch.no_grad()
+def move_towards(target: nn.Module, online: nn.Module, tau: float) -> None:
+    for old, new in zip(target.parameters(), online.parameters(), strict=True):
+        old.lerp_(new, tau)
+
+
+def epsilon_at(progress: float, args: Args) -> float:
+    fallen = progress / args.exploration_fraction if progress < args.exploration_fraction else 1
+    return args.start_e + fallen * (args.end_e - args.start_e)
+
+
+@compiled()
+def gradient_step(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
+    loss, metrics = compute_loss(agent, batch, args)
+    agent.adam.descend(loss, learning_rate=args.learning_rate)
+    return {f"losses/{name}": value.detach() for name, value in metrics.items()}
+
+
+# Training
+
+LARGEST_SAVED_REPLAY = 2e9  # bytes; a larger buffer is saved only with --save-replay
+
+
+class ReplayBuffer(Ring):
+    """The newest transitions, in the host's memory."""
+
+    def __init__(self, obs_size: int, args: Args) -> None:
+        size = min(args.buffer_size, args.total_timesteps) // args.num_envs * args.num_envs
+        vectors = {"obs": (obs_size,), "next_obs": (obs_size,)}
+        super().__init__(size, {**vectors, "picks": (), "rewards": (), "terminated": ()})
+        self.largest_saved = LARGEST_SAVED_REPLAY
+
+    def add(self, **rows: np.ndarray) -> None:
+        start = self.written % self.size
+        count = len(rows["obs"])
+        for name, column in self.columns.items():
+            column[start : start + count] = rows[name]
+        self.written += count
+
+    def sample(self, rng: np.random.Generator, *shape: int) -> dict[str, np.ndarray]:
+        rows = rng.integers(len(self), size=shape)
+        return {name: column.take(rows, axis=0) for name, column in self.columns.items()}
+
+
+@compiled(small=True)
+def greedy(policy: Policy, obs: Tensor) -> Tensor:
+    return policy.q(obs.float()).argmax(-1)
+
+
+@torch.no_grad()
+def step_envs(
+    envs: VectorEnv,
+    obs: np.ndarray,
+    policy: Policy,
+    epsilon: float,
+    rng: np.random.Generator,
+    replay: ReplayBuffer,
+    run: Run,
+) -> np.ndarray:
+    """One epsilon-greedy step of every env, into the replay buffer. Returns the observations to act on next."""
+    luck = rng.random(len(obs))
+    picks = greedy(policy, torch.from_numpy(obs)).numpy()
+    if luck.min() < epsilon:
+        picks = np.where(luck < epsilon, rng.integers(policy.num_actions, size=len(obs)), picks)
+    new_obs, rewards, terminated, _, info = envs.step(policy.start + picks)
+    run.record(info)
+    replay.add(obs=obs, picks=picks, rewards=rewards, terminated=terminated, next_obs=last_observations(new_obs, info))
+    return new_obs
+
+
+def train(args: Args) -> Path:
+    """Train, or continue `args.resume`, and return the run folder."""
+    args.check()
+    work = args.batch_size * sum(args.hidden_sizes)
+    device = torch_setup.set_up(args, work)
+    machine.require_memory(32 * work, "an update", "--batch-size")
+    envs = gym_vector.training_envs(make_env, args, takes=TAKES)
+    obs_size = Sizes.of(envs).obs_size
+    replay = ReplayBuffer(obs_size, args)
+    policy = Policy(obs_size, envs.single_action_space, args)  # it stays on the CPU, beside the simulator
+    agent = Agent(policy.q if device.type == "cpu" else deepcopy(policy.q)).to(device)
+    rng = np.random.default_rng(args.seed)
+    modules = nn.ModuleDict({"agent": agent, "policy": policy})
+    state = {"modules": modules, "replay": replay, "rng": rng, "envs": envs}  # all that --resume brings back
+    total = args.total_timesteps // args.per_iteration * args.per_iteration
+    metrics = {}
+
+    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+        obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        for _ in run.refilling(replay):
+            obs = step_envs(envs, obs, policy, epsilon_at(run.step / total, args), rng, replay, run)
+        for progress in run.iterations(args.checkpoint_interval):
+            epsilon = epsilon_at(progress, args)
+            for _ in range(args.train_frequency):
+                obs = step_envs(envs, obs, policy, epsilon, rng, replay, run)
+            if run.step > args.learning_starts:
+                sampled = replay.sample(rng, args.batch_size)
+                batch: Any = {name: torch.from_numpy(column).to(device) for name, column in sampled.items()}
+                metrics = gradient_step(agent, batch, args)
+                if policy.q is not agent.q:
+                    policy.q.load_state_dict(agent.q.state_dict())
+                if run.due(args.target_network_frequency):
+                    move_towards(agent.target, agent.q, args.tau)
+            if run.due(100 * args.num_envs, or_last=True):
+                run.log({**metrics, "charts/epsilon": epsilon})
+            if args.eval_episodes and run.due(args.eval_interval):
+                run.log_evaluation(score(policy, args, run.videos(args.capture_video)))
+        if args.eval_episodes:
+            run.log_evaluation(score(policy, args, run.videos(args.capture_video)))
+        if args.export_onnx:
+            export_onnx(policy, run.folder)
+        run.finish()
+    return run.folder
+
+
+# Evaluation
+
+
+def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
+    """Play the best action, on seeds of its own. The first episodes go to `videos`."""
+    with closing(gym_vector.evaluation_envs(make_env, args, filmed=bool(videos), takes=TAKES)) as envs:
+        return evaluation.play(envs, evaluation.Player(policy), args, videos)
+
+
+def export_onnx(policy: Policy, folder: Path) -> None:
+    export.write_policy(policy, torch.zeros(policy.obs_size), torch.ones(policy.obs_size), folder)
+
+
+def load_policy(folder: str, args: Args) -> Policy:
+    policy = Policy(*gym_vector.spaces(make_env, args), args)
+    evaluation.load(policy, folder, __file__)
+    return policy
+
+
+def evaluate(args: Args) -> dict[str, float]:
+    """Play the policy saved in `args.evaluate`."""
+    args.check()
+    torch_setup.set_up(args, work=1)
+    policy = load_policy(str(args.evaluate), args)
+    if args.export_onnx:
+        export_onnx(policy, Path(str(args.evaluate)))
+    return score(policy, args, evaluation.videos(args, each_episode=True)).summary()
+
+
+# Presets
+
+FAST = {
+    "total_timesteps": 200_000,
+    "num_envs": 8,
+    "train_frequency": 1,
+    "buffer_size": 100_000,
+    "learning_rate": 1e-3,
+    "learning_starts": 2000,
+    "target_network_frequency": 400,
+    "exploration_fraction": 0.2,
+    "end_e": 0.02,
+}
+
+
+def presets(args: Args) -> cli.Presets:
+    """The values that replace the defaults, weakest first. The command line overrides them all."""
+    return {"preset fast": FAST} if args.preset == "fast" else {}
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
+
+
+if __name__ == "__main__":
+    cli.main(parse_args, train, evaluate)

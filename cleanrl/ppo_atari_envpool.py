@@ -1,0 +1,393 @@
+"""PPO from pixels, on EnvPool's Atari games or your own image env: Schulman et al. 2017, arxiv.org/abs/1707.06347
+
+ppo.py with the convolutional network of Mnih et al. 2015, which the policy and the value share.
+
+    python cleanrl/ppo_atari_envpool.py --env-id Breakout-v5    # the published settings, for a GPU
+    python cleanrl/ppo_atari_envpool.py --env-id Pong-v5 --preset fast    # for a CPU
+
+Departures from CleanRL's script: EnvPool's reset is not a sample; a time limit bootstraps from the true last
+observation; a game that times out is scored, and is not added to the next one.
+"""
+
+import math
+from collections import deque
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypedDict
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+from torch import Tensor, nn
+
+from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils.compiling import compiled
+from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations, pixels
+from cleanrl_utils.errors import require
+from cleanrl_utils.training import Run
+
+ALGORITHM = "ppo_pixels"  # a run folder opens only in a script with the same value
+TAKES = Takes((gym.spaces.Discrete,), images=True)
+
+
+@dataclass
+class Args:
+    env_id: str = "Breakout-v5"  # one of EnvPool's games, or a Gymnasium id such as my_module:MyEnv-v0
+    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
+    total_timesteps: flags.Steps = 10_000_000  # transitions over all envs, rounded down to whole iterations
+    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
+    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
+    runs_dir: str = "runs"  # where run folders are written
+    resume: str | None = None  # continue this run folder with its own flags
+    init_from: str | None = None  # start from this run folder's weights and statistics
+    evaluate: str | None = None  # play this run folder's policy instead of training
+    render: bool = False  # with --evaluate, play in a window
+    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
+    eval_interval: flags.Natural = 1_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
+    save_model: bool = True  # write the policy and the checkpoint
+    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
+    export_onnx: bool = False  # write policy.onnx, from raw observation to action
+    track: bool = False  # mirror the log to Weights & Biases
+    wandb_project_name: str = "cleanRL"  # the W&B project
+    wandb_entity: str | None = None  # the W&B team or user
+    upload_model: bool = False  # put the finished run on the Hugging Face Hub
+    hf_entity: str | None = None  # its user or organisation there
+    hf_private: bool = False  # make its repository private
+    cuda: bool = True  # learn on a GPU if there is one
+    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
+    bf16: bool = False  # convolutions and products in bfloat16, on a CPU that has it in hardware
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for EnvPool, or the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    num_envs: flags.EnvCount = 8  # envs stepped side by side
+    num_steps: flags.Count = 128  # steps per env in each iteration
+    screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
+
+    channels: flags.Width = 32  # of the first convolution; the other two have twice as many
+    hidden_size: flags.Width = 512  # width of the dense layer after them
+    learning_rate: flags.Positive = 2.5e-4  # Adam's step size
+    anneal_lr: bool = True  # lower the learning rate linearly to zero
+    gamma: flags.Fraction = 0.99  # discount factor
+    gae_lambda: flags.Fraction = 0.95  # trace decay of generalised advantage estimation
+    num_minibatches: flags.Count = 4  # minibatches per epoch
+    update_epochs: flags.Count = 4  # passes over each batch
+    norm_adv: bool = True  # standardise the advantages in each minibatch
+    clip_coef: flags.Positive = 0.1  # how far the probability ratio, and the value, may move before clipping
+    clip_vloss: bool = True  # clip the value loss too
+    ent_coef: float = 0.01  # weight of the entropy bonus
+    vf_coef: flags.NonNegative = 0.5  # weight of the value loss
+    max_grad_norm: flags.Positive = 0.5  # limit on the joint gradient norm of actor and critic
+    target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
+
+    batch_size: flags.Natural = 0  # always recomputed: num_envs * num_steps
+    minibatch_size: flags.Natural = 0  # always recomputed: batch_size // num_minibatches
+    num_iterations: flags.Natural = 0  # always recomputed: total_timesteps // batch_size
+
+    def check(self) -> None:
+        """Refuse impossible values, and fill in the derived sizes."""
+        flags.check(self)
+        self.batch_size = self.num_envs * self.num_steps
+        self.minibatch_size = self.batch_size // self.num_minibatches
+        self.num_iterations = self.total_timesteps // self.batch_size
+        batch = f"--num-envs x --num-steps = {self.batch_size}"
+        require(self.minibatch_size >= 2, f"--num-minibatches must be at most half of {batch}")
+        require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
+
+
+def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
+    """One env: an Atari game, or any Gymnasium env with Discrete actions and a uint8 image."""
+    if args and pixels.is_game(env_id):  # scores are of whole, unclipped games, whatever the learner sees
+        size = {"img_height": args.screen_size, "img_width": args.screen_size}
+        return pixels.Game(env_id, args, episodic_life=True, reward_clip=True, **size)
+    env = gym_task.make(env_id, render_mode, args)  # gym.make, with --env-kwargs and the time limit
+    env = gym_task.RecordScore(env)  # the score is taken here: wrappers added after this line shape only the learning
+    return env
+
+
+# Networks
+
+
+class Channels(nn.Module):
+    """Flat pixels to images [batch, channel, height, width] in [0, 1], with the channels last in memory."""
+
+    def __init__(self, layout: pixels.Layout) -> None:
+        super().__init__()
+        self.layout = layout
+
+    def forward(self, obs: Tensor) -> Tensor:
+        frames = obs.unflatten(1, self.layout).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
+        return frames.permute(0, 3, 1, 2) / 255
+
+
+def convolutions(layout: pixels.Layout, width: int) -> list[nn.Module]:
+    """Those of Mnih et al. 2015 at 84 pixels. The first one's stride shrinks with a smaller image."""
+    side = min(layout.height, layout.width)
+    stride = min(max(side // 21, 1), 4)
+    padding = int(side < 21)
+    return [
+        nn.Conv2d(layout.frames * layout.colours, width, 2 * stride, stride, padding),
+        nn.Conv2d(width, 2 * width, 4, 2, padding),
+        nn.Conv2d(2 * width, 2 * width, 3, 1, padding),
+    ]
+
+
+class Agent(nn.Module):
+    """What is learnt, acts and is exported. Called, it maps flat pixels to the likeliest action."""
+
+    @machine.one_torch_thread()  # or the first weights would depend on the number of cores
+    def __init__(self, obs_size: int, space: Any, layout: Any, args: Args) -> None:
+        super().__init__()
+        self.obs_size = obs_size
+        self.start = int(space.start)
+        self.trunk = nn.Sequential(Channels(layout))
+        for layer in convolutions(layout, args.channels):
+            self.trunk.extend([initialised(layer, math.sqrt(2)), nn.ReLU()])
+        features = self.trunk(torch.zeros(1, obs_size)).numel()
+        self.trunk.extend([nn.Flatten(), initialised(nn.Linear(features, args.hidden_size), math.sqrt(2)), nn.ReLU()])
+        self.actor = initialised(nn.Linear(args.hidden_size, space.n), 0.01)
+        self.critic = initialised(nn.Linear(args.hidden_size, 1), 1.0)
+
+    def logits_and_values(self, obs: Tensor, bf16: bool = False) -> tuple[Tensor, Tensor]:
+        with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
+            features = self.trunk(obs).float()
+        return self.actor(features), self.critic(features).squeeze(-1)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.start + self.actor(self.trunk(obs.float())).argmax(-1)
+
+
+def initialised(layer: Any, gain: float) -> Any:
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+# The maths
+
+
+class Batch(TypedDict):
+    obs: Tensor  # [transition, obs_size], uint8
+    picks: Tensor  # [transition], as is the rest: the actions, counted from 0
+    log_probs: Tensor
+    values: Tensor
+    advantages: Tensor
+    returns: Tensor
+
+
+def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss on a minibatch, and metrics, each of which is logged as losses/<name>."""
+    logits, values = agent.logits_and_values(batch["obs"], args.bf16)
+    log_probs = logits.log_softmax(-1)
+    log_ratio = log_probs.gather(-1, batch["picks"][:, None]).squeeze(-1) - batch["log_probs"]
+    ratio = log_ratio.exp()
+    advantages = batch["advantages"]
+    if args.norm_adv and len(advantages) > 1:
+        advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
+
+    errors = (values - batch["returns"]).square()
+    if args.clip_vloss:
+        clipped_values = batch["values"] + (values - batch["values"]).clamp(-args.clip_coef, args.clip_coef)
+        errors = torch.maximum(errors, (clipped_values - batch["returns"]).square())
+    value_loss = 0.5 * errors.mean()
+
+    entropy = -(log_probs.exp() * log_probs).sum(-1).mean()
+    loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss
+    metrics = {
+        "policy_loss": policy_loss,
+        "value_loss": value_loss,
+        "entropy": entropy,
+        "old_approx_kl": -log_ratio.mean(),
+        "approx_kl": (ratio - 1 - log_ratio).mean(),
+        "clipfrac": ((ratio - 1).abs() > args.clip_coef).float().mean(),
+    }
+    return loss, metrics
+
+
+def compute_gae(
+    rewards: np.ndarray,
+    values: np.ndarray,
+    next_values: np.ndarray,
+    terminated: np.ndarray,
+    ended: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:
+    """Advantages, [step, env]. Only termination removes the bootstrap; any episode end cuts the trace."""
+    advantages = rewards + gamma * np.where(terminated, 0, next_values) - values  # delta_t
+    decay = gamma * gae_lambda * ~ended
+    for t in reversed(range(len(rewards) - 1)):
+        advantages[t] += decay[t] * advantages[t + 1]  # A_t = delta_t + gamma lambda A_t+1
+    return advantages
+
+
+# Training
+
+
+@compiled()
+def act(agent: Agent, obs: Tensor, noise: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor]:
+    """The picks, which Gumbel noise makes a sample, their log-probabilities, and the values."""
+    logits, values = agent.logits_and_values(obs, args.bf16)
+    picks = (logits + noise).argmax(-1)
+    return picks, logits.log_softmax(-1).gather(-1, picks[:, None]).squeeze(-1), values
+
+
+@torch.no_grad()
+def roll_out(envs: VectorEnv, obs: np.ndarray, agent: Agent, games: deque[float], run: Run, args: Args) -> Batch:
+    """An iteration's steps, scored. It leaves in `obs` what the next one starts from, and adds scores to `games`."""
+    device = next(agent.parameters()).device
+
+    def value(images: np.ndarray) -> np.ndarray:
+        return agent.logits_and_values(torch.tensor(images, dtype=torch.uint8, device=device))[1].cpu().numpy()
+
+    all_obs = torch.empty(args.num_steps, *obs.shape, dtype=torch.uint8, device=device)
+    noise = torch.distributions.Gumbel(0.0, 1.0).sample((*all_obs.shape[:2], agent.actor.out_features)).to(device)
+    last_values = np.zeros(all_obs.shape[:2])  # of the observations at which a time limit fell
+    decisions = []
+    outcomes = []
+    for t in range(args.num_steps):
+        all_obs[t] = torch.from_numpy(obs)
+        decisions.append(act(agent, all_obs[t], noise[t], args))
+        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + decisions[t][0].cpu().numpy())
+        run.record(info)
+        outcomes.append((rewards, terminated, terminated | truncated))
+        if truncated.any():
+            last_values[t] = value(last_observations(obs, info))
+        if "_episode" in info:
+            games.extend(info["episode"]["r"][info["_episode"]].tolist())
+    picks, log_probs, values = map(torch.stack, zip(*decisions, strict=True))
+    rewards, terminated, ended = map(np.array, zip(*outcomes, strict=True))
+    estimates = np.vstack([values.cpu().numpy(), value(obs)])
+    next_values = np.where(ended, last_values, estimates[1:])
+    advantages = compute_gae(rewards, estimates[:-1], next_values, terminated, ended, args.gamma, args.gae_lambda)
+    return Batch(
+        obs=all_obs.flatten(0, 1),
+        picks=picks.flatten(),
+        log_probs=log_probs.flatten(),
+        values=values.flatten(),
+        advantages=values.new_tensor(advantages).flatten(),
+        returns=values.new_tensor(advantages + estimates[:-1]).flatten(),
+    )
+
+
+@compiled()
+def gradient_step(agent: Agent, optimiser: optim.Adam, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
+    minibatch: Any = {name: column[rows] for name, column in batch.items()}
+    loss, metrics = compute_loss(agent, minibatch, args)
+    optimiser.descend(loss, args.max_grad_norm)
+    return {name: value.detach() for name, value in metrics.items()}
+
+
+def learn(agent: Agent, optimiser: optim.Adam, batch: Batch, args: Args) -> dict[str, Tensor]:
+    """Run the epochs, and return the last minibatch's metrics."""
+    device = batch["obs"].device
+    clipfracs = []
+    for _ in range(args.update_epochs):
+        for rows in torch.randperm(args.batch_size).to(device).split(args.minibatch_size):
+            metrics = gradient_step(agent, optimiser, batch, rows, args)
+            clipfracs.append(metrics["clipfrac"])
+        if args.target_kl is not None and metrics["approx_kl"] > args.target_kl:
+            break
+    metrics["clipfrac"] = torch.stack(clipfracs).mean()
+    metrics["explained_variance"] = 1 - batch["advantages"].var() / batch["returns"].var()
+    return {f"losses/{name}": value for name, value in metrics.items()}
+
+
+def train(args: Args) -> Path:
+    """Train, or continue `args.resume`, and return the run folder."""
+    args.check()
+    device = torch_setup.set_up(args)
+    envs = gym_vector.training_envs(make_env, args, takes=TAKES)
+    obs_size = Sizes.of(envs).obs_size
+    machine.require_memory(
+        obs_size * (args.batch_size + 16 * args.minibatch_size), "a rollout", "--num-envs or --num-steps"
+    )
+    agent = Agent(obs_size, envs.single_action_space, pixels.layout_of_envs(envs), args).to(device)
+    optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
+    games: deque[float] = deque(maxlen=20)  # the latest scores
+    modules = nn.ModuleDict({"agent": agent, "optimiser": optimiser})
+    state = {"modules": modules, "games": games, "envs": envs}  # all that --resume brings back
+
+    with Run(args, ALGORITHM, __file__, state, agent, args.num_iterations * args.batch_size, device=device) as run:
+        obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        for progress in run.iterations(args.checkpoint_interval):
+            learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
+            optimiser.lr.fill_(learning_rate)
+            metrics = learn(agent, optimiser, roll_out(envs, obs, agent, games, run, args), args)
+            average = {"charts/avg_episodic_return": np.mean(games)} if games else {}
+            run.log({**metrics, **average, "charts/learning_rate": learning_rate})
+            if args.eval_episodes and run.due(args.eval_interval):
+                run.log_evaluation(score(agent, args, run.videos(args.capture_video)))
+        if args.eval_episodes:
+            run.log_evaluation(score(agent, args, run.videos(args.capture_video)))
+        if args.export_onnx:
+            export_onnx(agent, run.folder)
+        run.finish()
+    return run.folder
+
+
+# Evaluation
+
+
+def score(agent: Agent, args: Args, videos: list[Path]) -> evaluation.Scores:
+    """Play the likeliest action, on seeds of its own. The first episodes go to `videos`."""
+    with closing(gym_vector.evaluation_envs(make_env, args, filmed=bool(videos), takes=TAKES)) as envs:
+        return evaluation.play(envs, evaluation.Player(agent), args, videos)
+
+
+def export_onnx(agent: Agent, folder: Path) -> None:
+    export.write_policy(agent, torch.zeros(agent.obs_size), torch.ones(agent.obs_size), folder)
+
+
+def load_policy(folder: str, args: Args) -> Agent:
+    agent = Agent(*gym_vector.spaces(make_env, args), pixels.layout_of_run(folder), args)
+    evaluation.load(agent, folder, __file__)
+    return agent
+
+
+def evaluate(args: Args) -> dict[str, float]:
+    """Play the policy saved in `args.evaluate`."""
+    args.check()
+    torch_setup.set_up(args, work=1)
+    agent = load_policy(str(args.evaluate), args)
+    if args.export_onnx:
+        export_onnx(agent, Path(str(args.evaluate)))
+    return score(agent, args, evaluation.videos(args, each_episode=True)).summary()
+
+
+# Presets
+
+FAST = {
+    "total_timesteps": 2_000_000,
+    "eval_interval": 0,
+    "bf16": True,
+    "num_envs": 32,
+    "num_steps": 32,
+    "screen_size": 42,
+    "channels": 16,
+    "hidden_size": 256,
+    "learning_rate": 1e-3,
+    "update_epochs": 3,
+    "clip_coef": 0.2,
+    "clip_vloss": False,
+}
+
+
+def presets(args: Args) -> cli.Presets:
+    """The values that replace the defaults, weakest first. The command line overrides them all."""
+    return {"preset fast": FAST} if args.preset == "fast" else {}
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
+
+
+if __name__ == "__main__":
+    cli.main(parse_args, train, evaluate)
