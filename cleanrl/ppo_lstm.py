@@ -120,9 +120,9 @@ class Agent(nn.Module):
         self.lstm = nn.LSTMCell(args.hidden_size, args.lstm_hidden_size)
         self.actor = nn.Linear(args.lstm_hidden_size, logits)
         self.critic = nn.Linear(args.lstm_hidden_size, 1)
-        for name, weight in self.named_parameters():
-            gain = {"encoder.weight": math.sqrt(2), "actor.weight": 0.01}.get(name, 1)
-            nn.init.orthogonal_(weight, gain) if "weight" in name else nn.init.zeros_(weight)
+        for layer, gain in ((self.encoder, math.sqrt(2)), (self.lstm, 1), (self.actor, 0.01), (self.critic, 1)):
+            for name, weight in layer.named_parameters():
+                nn.init.orthogonal_(weight, gain) if "weight" in name else nn.init.zeros_(weight)
 
     def step(self, obs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         """What the heads read, and the next memory."""

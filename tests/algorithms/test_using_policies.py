@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -73,7 +74,7 @@ def test_each_script_loads_without_its_simulator_and_starts_another_run(name, tm
     with monkeypatch.context() as patch:
         patch.setattr(load(name), "make_env", None, raising=False)
         generator = torch.get_rng_state()
-        act = policy.load(first)
+        act = partial(policy.load(first), first=True)
         assert torch.equal(generator, torch.get_rng_state())
     spaces = read_json(first / "config.json")["spaces"]
     (part,) = spaces["observation"]

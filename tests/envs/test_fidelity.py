@@ -59,7 +59,7 @@ def differences(first, second):
 
 
 def on_gymnasium(task, backend):
-    args = tiny_args(rpo, f"--env-id {task} --env-backend {backend} --num-envs 4 --num-workers 0")
+    args = tiny_args(rpo, f"--env-id {task} --rescale-actions --env-backend {backend} --num-envs 4 --num-workers 0")
     with closing(gym_vector.training_envs(rpo.make_env, args, takes=Takes((Box, *DISCRETE)))) as envs:
         return episodes(envs)
 
