@@ -68,6 +68,7 @@ class Args:
     num_envs: flags.EnvCount = 8  # envs stepped side by side
     num_steps: flags.Count = 128  # steps per env in each iteration
     screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
+    norm_obs: bool = False  # subtract the running mean image, so that what moves stands out
 
     channels: flags.Width = 32  # of the first convolution; the other two have twice as many
     hidden_size: flags.Width = 512  # width of the dense layer after them
@@ -114,15 +115,23 @@ def make_env(env_id: str, render_mode: str | None = None, args: Args | None = No
 
 
 class Channels(nn.Module):
-    """Flat pixels to images [batch, channel, height, width] in [0, 1], with the channels last in memory."""
+    """Flat pixels to images [batch, channel, height, width], channels last in memory. In [0, 1] unless it observes."""
 
     def __init__(self, layout: pixels.Layout) -> None:
         super().__init__()
         self.layout = layout
+        self.mean = nn.Buffer(torch.zeros(math.prod(layout)))
+        self.std = nn.Buffer(torch.tensor(255.0))  # one for all pixels, or those that seldom change would be blown up
+        self.count = nn.Buffer(torch.tensor(0.0))
+
+    def observe(self, obs: Tensor) -> None:
+        self.count += 1
+        self.mean.lerp_(obs.float().mean(0), 1 / self.count)
+        self.std.lerp_((obs - self.mean).std().clamp(min=8), 1 / self.count)
 
     def forward(self, obs: Tensor) -> Tensor:
-        frames = obs.unflatten(1, self.layout).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
-        return frames.permute(0, 3, 1, 2) / 255
+        frames = ((obs - self.mean) / self.std).unflatten(1, self.layout)
+        return frames.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
 
 
 def convolutions(layout: pixels.Layout, width: int) -> list[nn.Module]:
@@ -145,7 +154,7 @@ class Agent(nn.Module):
         super().__init__()
         self.obs_size = obs_size
         self.start = int(space.start)
-        self.trunk = nn.Sequential(Channels(layout))
+        self.trunk: Any = nn.Sequential(Channels(layout))
         for layer in convolutions(layout, args.channels):
             self.trunk.extend([initialised(layer, math.sqrt(2)), nn.ReLU()])
         features = self.trunk(torch.zeros(1, obs_size)).numel()
@@ -320,7 +329,10 @@ def train(args: Args) -> Path:
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
             optimiser.lr.fill_(learning_rate)
-            metrics = learn(agent, optimiser, roll_out(envs, obs, agent, games, run, args), args)
+            batch = roll_out(envs, obs, agent, games, run, args)
+            metrics = learn(agent, optimiser, batch, args)
+            if args.norm_obs:
+                agent.trunk[0].observe(batch["obs"][-args.num_envs :])
             average = {"charts/avg_episodic_return": np.mean(games)} if games else {}
             run.log({**metrics, **average, "charts/learning_rate": learning_rate})
             if args.eval_episodes and run.due(args.eval_interval):
@@ -365,12 +377,13 @@ def evaluate(args: Args) -> dict[str, float]:
 # Presets
 
 FAST = {
-    "total_timesteps": 2_000_000,
+    "total_timesteps": 1_000_000,
     "eval_interval": 0,
     "bf16": True,
     "num_envs": 32,
     "num_steps": 32,
     "screen_size": 42,
+    "norm_obs": True,
     "channels": 16,
     "hidden_size": 256,
     "learning_rate": 1e-3,

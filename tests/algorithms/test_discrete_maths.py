@@ -189,3 +189,11 @@ def test_pixels_keep_their_places():
     frames = torch.arange(2 * 3 * 4 * 3).view(1, 2, 3, 4, 3)
     images = atari.Channels(pixels.Layout(2, 3, 4, 3))(frames.flatten(1)) * 255
     torch.testing.assert_close(images, frames.permute(0, 1, 4, 2, 3).flatten(1, 2).float())
+
+
+@pytest.mark.parametrize("swing, scale", [(60, 60 * math.sqrt(2 / 7)), (2, 8)])
+def test_normalised_pixels_lose_their_background_and_share_one_scale(swing, scale):
+    channels = atari.Channels(pixels.Layout(1, 2, 2, 1))
+    obs = torch.tensor([[87, 87, 87, 100 + swing], [87, 87, 87, 100 - swing]], dtype=torch.uint8)
+    channels.observe(obs)
+    assert channels(obs)[0].flatten().tolist() == pytest.approx([0, 0, 0, swing / scale])

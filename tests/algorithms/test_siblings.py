@@ -26,7 +26,7 @@ SHARED = {
     ("ppo", "ppo_continuous_action"): "mlp compute_gae merge_moments scale_rewards gradient_step",
     ("ppo", "ppo_lstm"): f"{SOFTMAX} compute_gae merge_moments scale_rewards",
     ("ppo", "ppo_atari_envpool"): "compute_gae gradient_step learn",
-    ("pqn", "ppo_atari_envpool"): "Channels convolutions export_onnx load_policy evaluate",
+    ("pqn", "ppo_atari_envpool"): "convolutions export_onnx load_policy evaluate",
     ("pqn", "dqn"): "epsilon_at",
     ("dqn", "ddpg_continuous_action"): "move_towards",
     ("flashsac_continuous_action", "flashsac_playground"): FLASHSAC,
