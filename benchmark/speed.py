@@ -2,6 +2,8 @@
 
 python benchmark/speed.py                               # RPO beside Stable-Baselines3 and SBX
 python benchmark/speed.py --algorithm ddpg              # both DDPG scripts beside the same peers; also td3 and sac
+python benchmark/speed.py --algorithm discrete          # PPO, DQN and recurrent PPO beside the same and sb3-contrib
+python benchmark/speed.py --algorithm solving           # PPO's time to solve two tasks, beside the RL Zoo's settings
 python benchmark/speed.py --algorithm atari             # PPO on Atari beside Stable-Baselines3
 python benchmark/speed.py --algorithm ppo_playground    # both PPO scripts for Playground beside Brax
 python benchmark/speed.py --algorithm fasttd3           # FastTD3 compiled and eager, on a GPU if there is one
@@ -25,6 +27,8 @@ from cleanrl_utils.errors import require, short_errors
 BENCHMARKS = {  # module, function, default task
     "rpo": ("timing.rpo", "main", "dm_control/walker-run-v0"),
     **{name: ("timing.off_policy", name, "HalfCheetah-v4") for name in ("ddpg", "td3", "sac")},
+    "discrete": ("timing.discrete", "speed", "CartPole-v1"),
+    "solving": ("timing.discrete", "time_to_solve", ""),
     "atari": ("timing.atari", "main", "Breakout-v5"),
     "ppo_playground": ("timing.playground", "main", "CartpoleBalance"),
     "fasttd3": ("timing.fasttd3", "learner_speed", "CheetahRun"),

@@ -86,6 +86,14 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "× Brax": "{times_brax:.2f}",
         "First update cold, warm (s)": "{first_update_cold_s:.0f}, {first_update_warm_s:.0f}",
     },
+    "speed_discrete": {**RATE, "The script is faster by": "{script_times_this:.2f}"},
+    "speed_solving": {
+        "Task": "{task}",
+        "Seed": "{seed:.0f}",
+        "`ppo.py --preset fast`": "{ours_seconds:.1f} s, {ours_steps:,.0f} steps",
+        "Stable-Baselines3": "{sb3_seconds:.1f} s, {sb3_steps:,.0f} steps",
+        "Share of its time": "{share:.2f}",
+    },
     "speed_atari": {
         **RATE,
         "× Stable-Baselines3": "{times_sb3:.2f}",
