@@ -75,6 +75,7 @@ class Args:
     torch_deterministic: bool = True  # make cuDNN deterministic
     measure_burnin: flags.Natural = 3  # iterations of learning before `speed` is timed
 
+    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # changes to the task's config
     env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     use_tuned_reward: bool = False  # G1 and T1 joystick tasks: train on the paper's reward for a smooth gait
@@ -141,6 +142,7 @@ def make_env(args: Args, training: bool) -> Any:
         config.push_config.magnitude_range = [0.0, 0.0]
     if args.use_tuned_reward and training:
         config.reward_config.scales.update(TUNED_REWARD)
+    playground_task.override(config, args.env_kwargs)
     env: Any = playground_task.Task(args.task, config)
     env = playground_task.RecordScore(env)  # the score is taken here: wrappers added later shape only the learning
     return env

@@ -15,7 +15,7 @@ import math
 import sys
 from contextlib import closing
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -68,6 +68,7 @@ class Args:
     overlap: bool = False  # step the envs beside the updates, which then lag by a step
     torch_deterministic: bool = True  # make cuDNN deterministic
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
     env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
@@ -126,6 +127,7 @@ def make_env(args: Args, training: bool) -> Any:
     if args.task in HUMANOIDS and not args.use_push_randomization:
         config.push_config.enable = False
         config.push_config.magnitude_range = [0.0, 0.0]
+    playground_task.override(config, args.env_kwargs)
     env: Any = playground_task.Task(args.task, config)
     env = playground_task.RecordScore(env)  # the score is taken here: wrappers added later shape only the learning
     return env

@@ -65,6 +65,7 @@ class Args:
     bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
     torch_deterministic: bool = True  # make cuDNN deterministic
 
+    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # changes to the task's config
     env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
@@ -110,6 +111,7 @@ def make_env(args: Args, training: bool) -> Any:
     """One of Playground's envs, functional and unbatched. EnvPool stands in only while it is the stock task."""
     config = playground_task.default_config(args.task, args.env_backend)
     config.action_repeat = args.action_repeat or config.action_repeat
+    playground_task.override(config, args.env_kwargs)
     env: Any = playground_task.Task(args.task, config)
     env = playground_task.RecordScore(env)  # the score is taken here: wrappers added later shape only the learning
     return env

@@ -171,7 +171,7 @@ def _resolved(
     if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
         adjustable.add("bf16")
     if flags["evaluate"]:
-        adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs"}
+        adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
         imports = is_foreign and ":" in saved["env_id"] and "env_id" not in given
         require(not imports, f"the run's env imports a module; if you trust it, add --env-id {saved['env_id']}")
         saved |= {

@@ -12,6 +12,8 @@ import numpy as np
 from cleanrl_utils import _episode_log, _scripts, _spaces, _state, run_folder
 from cleanrl_utils.errors import require
 
+_OF_ROBOTS = ("tracking_share", "fall_rate")
+
 
 class Scores(NamedTuple):
     """Each array has an entry for each episode that was scored."""
@@ -27,7 +29,7 @@ class Scores(NamedTuple):
         extras: dict[str, float] = {"nonfinite_resets": self.nonfinite} if self.nonfinite else {}
         if "is_success" in self.numbers:
             extras["success_rate"] = float(np.nan_to_num(self.numbers["is_success"]).mean())
-        return extras
+        return extras | {name: float(self.numbers[name].mean()) for name in _OF_ROBOTS if name in self.numbers}
 
     def summary(self) -> dict[str, float]:
         """What --evaluate prints."""
@@ -36,7 +38,7 @@ class Scores(NamedTuple):
 
 
 class Player:
-    """Calls a torch policy with NumPy arrays, hands it any action mask, and carries its memory from call to call.
+    """Calls a torch policy with arrays or tensors, hands it any action mask, and carries its memory between calls.
 
     A policy with memory has a `state_size`, and maps (obs, state) to (actions, state).
     """
@@ -45,21 +47,23 @@ class Player:
         self.policy = policy
         self.state: Any = None
 
-    def __call__(self, obs: np.ndarray, mask: np.ndarray | None = None, first: Any = False) -> np.ndarray:
+    def __call__(self, obs: Any, mask: np.ndarray | None = None, first: Any = False) -> Any:
         """`first` is true for the rows that begin an episode."""
         import torch
 
         masks = {} if mask is None else {"mask": torch.from_numpy(mask)}
+        device = next(self.policy.parameters()).device
+        inputs = torch.as_tensor(obs, device=device)
         with torch.no_grad():
-            if not hasattr(self.policy, "state_size"):
-                device = next(self.policy.parameters()).device
-                return self.policy(torch.from_numpy(obs).to(device), **masks).cpu().numpy()
-            if self.state is None or np.all(first):
-                self.state = torch.zeros(len(obs), self.policy.state_size)
-            require(len(obs) == len(self.state), "the batch has changed size, so begin again with first=True")
-            self.state[torch.as_tensor(first).expand(len(obs))] = 0
-            actions, self.state = self.policy(torch.from_numpy(obs), self.state, **masks)
-        return actions.numpy()
+            if hasattr(self.policy, "state_size"):
+                if self.state is None or np.all(first):
+                    self.state = torch.zeros(len(obs), self.policy.state_size, device=device)
+                require(len(obs) == len(self.state), "the batch has changed size, so begin again with first=True")
+                self.state[torch.as_tensor(first).expand(len(obs))] = 0
+                actions, self.state = self.policy(inputs, self.state, **masks)
+            else:
+                actions = self.policy(inputs, **masks)
+        return actions if torch.is_tensor(obs) else actions.cpu().numpy()
 
 
 def _require_enough(scored: int, cut: int) -> None:

@@ -52,7 +52,7 @@ def _keywords(words: list[str]) -> dict[str, Any]:
     keywords = {}
     for word in words:
         name, equals, text = word.partition("=")
-        if not (equals and name.isidentifier()):
+        if not (equals and all(part.isidentifier() for part in name.split("."))):
             raise ValueError(f"write name=value, not {word}")
         keywords[name] = text
         with suppress(ValueError):

@@ -1,7 +1,8 @@
-"""EnvPool for torch scripts: its names for tasks, and pools that load neither JAX nor needless textures."""
+"""EnvPool for torch scripts: its names for tasks, and pools that load neither JAX nor needless textures and meshes."""
 
 import ctypes
 import importlib.util
+import os
 import re
 import shutil
 import sys
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import gymnasium as gym
 
@@ -62,8 +64,27 @@ def is_faithful(env_id: str) -> bool:
     return not env_id.startswith(tuple(_UNFAITHFUL))
 
 
+def _options(env_id: str) -> dict[str, Any]:
+    """What `make` takes for this task, with the defaults."""
+    with _envpool() as envpool:
+        return dict(envpool.make_spec(task_name(env_id)).config._asdict())
+
+
+def _bare_robots(source: Path, copy: Path) -> None:
+    """Playground's walking robots without their looks: 1 MB for each env in place of 50, and the same physics."""
+    shutil.copytree(source / "mujoco/playground", copy / "mujoco/playground", copy_function=os.symlink)
+    for path in copy.glob("mujoco/playground/assets/mujoco_playground/_src/locomotion/*/xmls/*.xml"):
+        model = ElementTree.parse(path)
+        for parent in list(model.iter()):
+            parent[:] = [part for part in parent if part.tag not in ("mesh", "texture") and "mesh" not in part.attrib]
+            parent.attrib.pop("texture", None)
+        ElementTree.SubElement(model.getroot(), "compiler", discardvisual="true")
+        path.unlink()  # it is a link to the package's own file
+        model.write(path)
+
+
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
-    """A pool of one env per seed. For dm_control it is not meant for rendering."""
+    """A pool of one env per seed. For dm_control and Playground it is not meant for rendering."""
     if options.get("render_mode") and sys.platform == "linux":
         ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # MuJoCo exits without it: EnvPool's own copy has another name
     if env_id in ("Humanoid-v4", "HumanoidStandup-v4"):
@@ -75,6 +96,9 @@ def make(env_id: str, seeds: list[int], **options: Any) -> Any:
             shutil.copytree(Path(envpool.registration.base_path, "mujoco/assets_dmc"), models)
             sky = models / "common/skybox.xml"
             sky.write_text(sky.read_text().replace('"800"', '"8"'))
+            options["base_path"] = assets
+        elif env_id.startswith("playground/") and "base_path" not in options:
+            _bare_robots(Path(_options(env_id)["base_path"]), Path(assets))
             options["base_path"] = assets
         threads = min(len(seeds), machine.cores())
         return envpool.make_gymnasium(

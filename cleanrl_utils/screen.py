@@ -54,12 +54,16 @@ def filming(model: Any, dt: float, path: Path) -> Iterator[Callable[[Pose], None
 
 
 @contextmanager
-def window(model: Any, dt: float) -> Iterator[Callable[[Pose], None]]:
-    """Yield a function to call with each step's pose. It keeps to real time, and closing the window stops the run."""
+def window(model: Any, dt: float, on_key: Callable[[int], None] | None = None) -> Iterator[Callable[[Pose], None]]:
+    """Yield a function to call with each step's pose. It keeps to real time, and closing the window stops the run.
+
+    `on_key` is called, in another thread, with GLFW's code of each key that is pressed.
+    """
     import mujoco.viewer
 
     data, due = mujoco.MjData(model), 0.0
-    with mujoco.viewer.launch_passive(model, data, show_left_ui=False, show_right_ui=False) as viewer:
+    panels = {"show_left_ui": False, "show_right_ui": False}
+    with mujoco.viewer.launch_passive(model, data, key_callback=on_key, **panels) as viewer:
         if _camera(model) >= 0:
             viewer.cam.type, viewer.cam.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, _camera(model)
 

@@ -27,7 +27,14 @@ def measure(contender: str, args: atari.Args) -> dict[str, float]:
         if contender == "sb3":
             command = [str(Path(__file__).with_name("peers.py")), "sb3-atari", json.dumps(dataclasses.asdict(args))]
         else:
-            command = ["-m", *f"cleanrl.{contender}".split(), "--env-id", args.env_id, "--total-timesteps", str(args.total_timesteps)]
+            command = [
+                "-m",
+                *f"cleanrl.{contender}".split(),
+                "--env-id",
+                args.env_id,
+                "--total-timesteps",
+                str(args.total_timesteps),
+            ]
             command += ["--eval-episodes", "0", "--no-cuda", "--runs-dir", runs]
         caches = dict.fromkeys(("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), cache)
         output, peak = run_process([sys.executable, *command], **caches)

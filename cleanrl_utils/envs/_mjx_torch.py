@@ -26,6 +26,7 @@ class Program:
 
     def __init__(self, sim: MjxEnvs) -> None:
         self.sim = sim
+        self.terms = sorted(name.removeprefix("reward/") for name in sim.shapes.metrics if name.startswith("reward/"))
         self.structure: Any = jax.tree.structure(sim.shapes)
         self.restart = jax.jit(self._restart, donate_argnums=0)
         self.take_spares = jax.jit(self._take_spares, donate_argnums=0)
@@ -53,7 +54,10 @@ class Program:
         envs, step = sim.step(self.whole(envs), actions.clip(-1, 1))
         truncated = step["ended"] & ~step["terminated"]
         outcome = jax.numpy.column_stack([step["next_obs"], step["rewards"], step["terminated"], truncated])
-        return self.listed(envs), outcome, sim.info(envs, step)
+        info = sim.info(envs, step)
+        if self.terms:
+            info["terms"] = jax.numpy.column_stack([envs.states.metrics[f"reward/{name}"] for name in self.terms])
+        return self.listed(envs), outcome, info
 
 
 class MjxBridge(Bridge):
@@ -70,6 +74,8 @@ class MjxBridge(Bridge):
         self.program = program
         self.device = device
         self.stepped = False
+        self.config = sim.task._config
+        self.on_key: Callable[[int], None] | None = None  # is told of each key that is pressed in the window
         self.jax_device = playground.jax_device(device.index)
         time_limit = sim.steps_per_episode(args)
         first, usual = restarts.limits(sim.count, time_limit)
@@ -115,6 +121,7 @@ class MjxBridge(Bridge):
         with nullcontext() if self.stepped else console._compiling("the task's step"):
             self.listed, outcome, info = self.program.step(self.listed, argument, self.limits)
         self.stepped = True
+        self.last_terms = info.pop("terms", None)
         self.steps += 1
         if self.device.type != "cpu":  # asking whether an episode has ended would mean waiting for the GPU
             columns = dlpack.to_torch(outcome, self.device)
@@ -129,6 +136,17 @@ class MjxBridge(Bridge):
             return self._restart(), rewards, terminated, truncated, info | {"final_obs": obs}
         self.listed, starts = self.program.take_spares(self.listed, self.spares)
         return torch.from_numpy(np.array(starts)), rewards, terminated, truncated, info | {"final_obs": obs}
+
+    def reward_terms(self, names: list[str]) -> torch.Tensor:
+        """[env, term], weighted, of the last step. The action repeat must be 1."""
+        return dlpack.to_torch(self.last_terms, self.device)[:, [self.program.terms.index(name) for name in names]]
+
+    def set_info(self, name: str, value: Any) -> None:
+        """Replace an entry of the task's own `state.info`, in every env."""
+        envs = self.envs
+        old = envs.states.info[name]
+        envs.states.info[name] = jax.device_put(np.full(old.shape, value, old.dtype), self.jax_device)
+        self.envs = envs
 
     def _save_episodes(self) -> dict[str, list[np.ndarray]]:
         return {name: [np.array(x) for x in jax.tree.leaves(part)] for name, part in self.envs._asdict().items()}
@@ -148,5 +166,5 @@ class MjxBridge(Bridge):
 
     @contextmanager
     def watching(self, video: Path | None) -> Iterator[Callable[[], None]]:
-        with self.program.sim.screen(video) as show:
+        with self.program.sim.screen(video, self.on_key) as show:
             yield lambda: show(jax.device_get(self.program.sim.pose(self.envs)))

@@ -1,43 +1,57 @@
 """EnvPool's C++ ports of Playground's robot tasks."""
 
 import math
+import re
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 
 from cleanrl_utils import pools
 from cleanrl_utils.envs import playground_task
 from cleanrl_utils.envs._host import HostBridge, Step
 from cleanrl_utils.envs.limits import Restarts
 
-# The G1 and T1 joystick ports take these reward weights, and a switch for the pushes.
-_WEIGHTS = "energy action_rate torques pose tracking_ang_vel tracking_lin_vel feet_phase ang_vel_xy orientation"
+# From a config's keys to a port's names for them, applied in this order. A key that none matches is not passed on.
+_RENAMED = [
+    (r"reward_config\.scales\.(\w+)", r"\1_scale"),
+    (r"reward_config\.(\w+)", r"\1"),
+    (r"(?:noise_config|obs_noise)\.(?:scales\.)?(\w+)", r"noise_\1"),
+    (r"command_config\.([ab])", r"command_\1"),
+    (r"(?:command_config\.)?(lin_vel_x|lin_vel_y|ang_vel_yaw)", r"\1"),
+    (r"push_config\.(enable|interval|magnitude)(?:_range)?", r"push_\1"),
+    (r"(Kp|Kd|action_scale|ctrl_dt|sim_dt|soft_joint_pos_limit_factor)", r"\1"),
+]
 
 
-def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in config.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
+def _as_options(key: str, value: Any) -> dict[str, Any]:
+    """A port takes a range as its two ends, and a longer list item by item."""
+    matches = (match.expand(name).lower() for pattern, name in _RENAMED if (match := re.fullmatch(pattern, key)))
+    if not (name := next(matches, None)):
+        return {}
+    if not np.ndim(value):
+        return {name: value}
+    ends = ("_min", "_max") if len(value) == 2 else range(len(value))
+    return {f"{name}{end}": item for end, item in zip(ends, value, strict=True)}
 
 
 def options_for(task: playground_task.Task) -> tuple[dict[str, Any], list[str]]:
     """The port's options for this task's config, and the changed keys that it has no option for."""
-    ours: Any = _flat(task.config.to_dict())
-    stock: Any = _flat(playground_task.default_config(task.name, "jax").to_dict())
-    changed = {
-        key: ours.get(key) for key in ours.keys() | stock.keys() if not np.array_equal(ours.get(key), stock.get(key))
-    }
-    options = {}
-    if task.name.startswith(("G1Joystick", "T1Joystick")):
-        options["push_enable"] = changed.pop("push_config.enable", True)
-        if not options["push_enable"]:
-            changed.pop("push_config.magnitude_range", None)
-        for name in _WEIGHTS.split():
-            if f"reward_config.scales.{name}" in changed:
-                options[f"{name}_scale"] = changed.pop(f"reward_config.scales.{name}")
-    return options, sorted(changed.keys() - {"action_repeat", "episode_length"})
+    ours = playground_task._flat(task.config.to_dict())
+    stock = playground_task._flat(playground_task.default_config(task.name, "jax").to_dict())
+    offered = pools._options(f"playground/{task.name}").items()
+    options: dict[str, Any] = {}
+    refused = []
+    for key in sorted((ours.keys() | stock.keys()) - {"action_repeat", "episode_length"}):
+        if not np.array_equal(ours.get(key), stock.get(key)):
+            defaults = _as_options(key, stock.get(key))
+            changed = _as_options(key, ours.get(key))
+            if defaults and defaults.items() <= offered and changed.keys() == defaults.keys():
+                options |= changed
+            else:
+                refused.append(key)
+    return options, refused
 
 
 def _observation(obs: Any) -> np.ndarray:
@@ -52,7 +66,9 @@ class PortBridge(HostBridge):
     ) -> None:
         self.env_id = f"playground/{task.name}"
         self.options = options_for(task)[0] | {"max_episode_steps": 2**31 - 1}  # the bridge keeps the time limit
+        self.config = task.config
         self.repeat = task.config.action_repeat
+        self.last_info: dict[str, Any] = {}
         self.pool = pools.make(self.env_id, [0], **self.options)
         obs = self.pool.reset()[0]
         actions = gym.spaces.Box(-1, 1, self.pool.action_space.shape)
@@ -83,7 +99,13 @@ class PortBridge(HostBridge):
                 obs[info["env_id"]] = _observation(seen)
                 done[info["env_id"]] = terminated
                 rewards[info["env_id"]] += reward
+                self.last_info = info
         return obs, rewards.astype(float), done, np.zeros_like(done)
+
+    def reward_terms(self, names: list[str]) -> torch.Tensor:
+        """[env, term], weighted, of the last step. The action repeat must be 1."""
+        terms = np.stack([self.last_info[f"reward_{name}"] for name in names], axis=1, dtype=np.float32)
+        return torch.from_numpy(terms[np.argsort(self.last_info["env_id"])])
 
     def close_extras(self, **kwargs: Any) -> None:
         self.pool = None

@@ -230,7 +230,7 @@ class MjxEnvs:
         """Of the first env."""
         return {name: getattr(envs.states.data, name)[0] for name in _POSE}
 
-    def screen(self, video: Path | None) -> AbstractContextManager[Callable[[Any], None]]:
+    def screen(self, video: Path | None, on_key: Any = None) -> AbstractContextManager[Callable[[Any], None]]:
         """A function to call with each step's pose. It adds to `video`, or else draws in a window."""
         model, dt = self.task.mj_model, self.task.dt * self.repeat
-        return screen.filming(model, dt, video) if video else screen.window(model, dt)
+        return screen.filming(model, dt, video) if video else screen.window(model, dt, on_key)

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from cleanrl_utils import _spaces, playground
 from cleanrl_utils.envs import Sizes
-from cleanrl_utils.errors import require
+from cleanrl_utils.errors import UserError, require
 
 _SCORE = "cleanrl_score"  # lent to a state's `info` for the length of a step
 
@@ -21,6 +22,43 @@ def default_config(task: str, backend: str) -> Any:
     if "impl" in config:
         config.impl = "warp" if backend == "warp" else "jax"
     return config
+
+
+def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _like(own: Any, value: Any) -> Any:
+    """`value` in the type of the config's own. A ValueError says what would fit."""
+    if isinstance(own, list | tuple):
+        if not isinstance(value, list | tuple) or not (len(value) == len(own) or isinstance(own[0], str)):
+            raise ValueError("a list of that length")
+        return type(own)(_like(own[0], item) for item in value)
+    if isinstance(own, bool | str):
+        if type(value) is not type(own):
+            raise ValueError("True or False" if isinstance(own, bool) else "text")
+    elif own is not None:
+        if type(value) not in (int, float) or not np.isfinite(value) or (isinstance(own, int) and value % 1):
+            raise ValueError("a whole number" if isinstance(own, int) else "a finite number")
+        return type(own)(value)
+    return value
+
+
+def override(config: Any, changes: dict[str, Any]) -> None:
+    """Apply --env-kwargs, whose keys are paths through the config, such as reward_config.scales.pose."""
+    own = _flat(config.to_dict())
+    own.pop("impl", None)  # --env-backend sets it
+    for key, value in changes.items():
+        require(key in own, f"--env-kwargs: the task has no {key}. Its keys are {', '.join(own)}")
+        try:
+            config[key] = _like(own[key], value)
+        except ValueError as error:
+            raise UserError(f"--env-kwargs: {key} is {own[key]!r}, and needs {error}, not {value!r}") from None
+    for key in changes.keys() & {"action_repeat", "episode_length", "ctrl_dt", "sim_dt"}:
+        require(config[key] > 0, f"--env-kwargs: {key} must be above 0")
 
 
 def sizes(make_env: Callable[[Any, bool], Any], args: Any, privileged: bool = True) -> Sizes:

@@ -22,20 +22,25 @@ def training_envs(make_env: MakeEnv, args: Any, restarts: Restarts, device: torc
     playground.jax_device(device.index)
     if args.capture_video or getattr(args, "render_interval", 0):
         screen.check_rendering(make_env(args, False).mj_model)
-    backend = args.env_backend
-    if backend == "auto":
-        portable = device.type == "cpu" and pools.is_faithful(f"playground/{args.task}")
-        portable &= not args.use_domain_randomization
-        if args.resume:
-            portable = run_folder.read_config(Path(args.resume), "--resume").get("backend") == "envpool"
-        backend = "envpool" if portable and pools.task_name(f"playground/{args.task}") else "jax"
-    return _vector_env(make_env(args, True), args, backend, args.num_envs, restarts, device)
+    return _vector_env(make_env(args, True), args, _fastest(args, device), args.num_envs, restarts, device)
 
 
-def evaluation_envs(make_env: MakeEnv, args: Any, device: torch.device) -> VectorEnv:
-    """Envs with seeds of their own. While a run trains they are Playground's, whatever it trains on."""
+def _fastest(args: Any, device: torch.device) -> str:
+    if args.env_backend != "auto":
+        return str(args.env_backend)
+    portable = device.type == "cpu" and pools.is_faithful(f"playground/{args.task}")
+    portable &= not args.use_domain_randomization
+    if args.resume:
+        portable = run_folder.read_config(Path(args.resume), "--resume").get("backend") == "envpool"
+    return "envpool" if portable and pools.task_name(f"playground/{args.task}") else "jax"
+
+
+def evaluation_envs(make_env: MakeEnv, args: Any, device: torch.device, fastest: bool = False) -> VectorEnv:
+    """Envs with seeds of their own. Unless `fastest`, they are Playground's while a run trains, on whatever it does."""
     playground.jax_device(device.index)
     backend = args.env_backend if args.evaluate else "jax"
+    if fastest and not (args.capture_video or args.render):
+        backend = _fastest(args, device)
     if args.evaluate and (args.capture_video or args.render):
         require(backend != "envpool", "--render and --capture-video need --env-backend jax")
     if args.evaluate and args.capture_video:

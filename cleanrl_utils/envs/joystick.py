@@ -1,0 +1,96 @@
+"""A Playground task in which a robot follows a command: its reward term by term, its falls, and steering it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv, VectorWrapper
+from torch import Tensor
+
+from cleanrl_utils.errors import require
+
+_KEYS = {  # GLFW's code: what it adds to the command, which is (forward, leftward, anticlockwise)
+    265: (0.25, 0, 0),  # up
+    264: (-0.25, 0, 0),  # down
+    266: (0, 0.25, 0),  # page up
+    267: (0, -0.25, 0),  # page down
+    263: (0, 0, 0.25),  # left
+    262: (0, 0, -0.25),  # right
+}
+_SPACE = 32
+
+
+class RewardTerms(VectorWrapper):
+    """Adds `info["terms"]`: the task's reward terms by name, weighted, but before its time step and its clip at 0.
+
+    What wrappers in `make_env` add to the reward is the term "wrappers". An episode's log gains each term's sum as
+    reward/<name>, its `tracking_share`, and as `fall_rate` whether it ended in a fall.
+    """
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        self.bridge: Any = env.unwrapped
+        config = self.bridge.config
+        require(config.action_repeat == 1, "a reward can be taken apart only if the task's action_repeat is 1")
+        self.weights = dict(config.reward_config.scales)
+        self.dt = config.ctrl_dt
+        self.sums: dict[str, Any] = {}  # over each env's episode so far
+        self.ended = torch.zeros(0)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self.env.reset(seed=seed, options=options)
+        saved = self.sums if info.get("continued") else {}
+        self.sums = {name: torch.as_tensor(x, device=obs.device) for name, x in saved.items()}
+        return obs, info
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        outcome: Any = self.env.step(actions)
+        obs, rewards, terminated, truncated, info = outcome
+        self.ended = terminated | truncated
+        columns = self.bridge.reward_terms(list(self.weights)).nan_to_num(0, 0, 0)
+        terms = dict(zip(self.weights, columns.T, strict=True))
+        if hasattr(self.bridge, "program") and self.bridge.program.sim.watches:
+            terms["wrappers"] = rewards / self.dt - columns.sum(1).clamp(min=0)
+        shares = {"tracking_share": terms["tracking_lin_vel"] / (self.weights["tracking_lin_vel"] or 1)}
+        self.tally(info, {f"reward/{name}": term * self.dt for name, term in terms.items()})
+        self.tally(info, shares | {"fall_rate": terminated.float(), "steps": torch.ones_like(rewards)})
+        if final := info.get("final_info"):
+            final["tracking_share"] = final["tracking_share"] / final.pop("steps")
+        return obs, rewards, terminated, truncated, info | {"terms": terms}
+
+    def tally(self, info: dict[str, Any], values: Mapping[str, Tensor]) -> None:
+        """Add the last step's values to their sums, which `info` hands to the log where an episode has ended."""
+        for name, value in values.items():
+            self.sums[name] = self.sums.get(name, 0) + value
+            if "final_obs" in info:
+                info.setdefault("final_info", {}).update({name: self.sums[name], f"_{name}": self.ended})
+                self.sums[name] = self.sums[name].where(~self.ended, 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self.sums)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sums = dict(state)
+
+
+class Steered(VectorWrapper):
+    """The user's command in place of the task's own, from an episode's second observation on. Keys change it."""
+
+    def __init__(self, env: VectorEnv, command: Sequence[float], window: bool) -> None:
+        super().__init__(env)
+        self.bridge: Any = env.unwrapped
+        require(hasattr(self.bridge, "set_info"), "EnvPool cannot take a --command; use --env-backend jax")
+        self.command = np.array(command, float)
+        self.bridge.on_key = self.press
+        if window:
+            print("Up and down: speed. Left and right: turn. Page up and page down: sideways. Space: stop.")
+
+    def press(self, key: int) -> None:
+        if key == _SPACE or key in _KEYS:
+            self.command = np.zeros(3) if key == _SPACE else self.command + _KEYS[key]
+            print("command: {:g} m/s forward, {:g} m/s left, {:g} rad/s anticlockwise".format(*self.command))
+
+    def step(self, actions: Any) -> Any:
+        self.bridge.set_info("command", self.command)
+        return self.env.step(actions)
