@@ -26,12 +26,14 @@ FASTTD3 = "--preset fast --no-amp --no-bf16"  # mixed precision would hide a dif
 FLASHSAC = "--preset fast --no-bf16 --num-envs 4 --learning-starts 256"
 PENDULUMS = "--env-id Pendulum-v1 --env-backend gymnasium --num-workers 0"
 CARTPOLES = "--env-backend gymnasium --num-steps 32 --update-epochs 2"
+LOCOMOTION = "--env-backend jax --num-envs 8 --num-steps 8 --update-epochs 1"
 CHECKS = {  # script: modules, flags, and --total-timesteps for a few updates
     "fasttd3_playground": (PLAYGROUND, f"{FASTTD3} --env-id CartpoleBalance", 16),
     "ppo_playground_jax": (PLAYGROUND + JAX, BRAX, 2048),
     "ppo_playground": (PLAYGROUND, BRAX, 2048),
     "sac_playground": (PLAYGROUND, "--preset fast --learning-starts 512", 832),
     "flashsac_playground": (PLAYGROUND, f"{FLASHSAC} --no-amp --env-id CartpoleBalance", 280),
+    "ppo_locomotion": (PLAYGROUND, LOCOMOTION, 64),
     "fasttd3_continuous_action": (GYMNASIUM, f"{FASTTD3} {PENDULUMS}", 16),
     "flashsac_continuous_action": (GYMNASIUM, f"{FLASHSAC} {PENDULUMS}", 280),
     "fasttd3_multitask": (("envpool",), f"{FASTTD3} --num-envs 10", 16),
@@ -97,6 +99,15 @@ _QUEUE = [
             goal=goal,
         )
         for name, task, goal in (("cheetah", "--env-id CheetahRun", 800), ("go1", GO1, 25))
+    ),
+    _learning(
+        "learn_locomotion_go1",
+        "ppo_locomotion",
+        "--eval-interval 2.5e6",
+        f"{LOCOMOTION} --max-episode-steps 20 --total-timesteps 192 --eval-episodes 2",
+        first=49_152,
+        tiny_first=64,
+        goal=28,
     ),
     _against_cpu("rpo_continuous_action", CHEETAH, 10_240, PPO, 512),
     *(

@@ -54,9 +54,10 @@ def override(config: Any, changes: dict[str, Any]) -> None:
     for key, value in changes.items():
         require(key in own, f"--env-kwargs: the task has no {key}. Its keys are {', '.join(own)}")
         try:
-            config[key] = _like(own[key], value)
+            typed = _like(own[key], value)
         except ValueError as error:
             raise UserError(f"--env-kwargs: {key} is {own[key]!r}, and needs {error}, not {value!r}") from None
+        config.update_from_flattened_dict({key: typed})
     for key in changes.keys() & {"action_repeat", "episode_length", "ctrl_dt", "sim_dt"}:
         require(config[key] > 0, f"--env-kwargs: {key} must be above 0")
 

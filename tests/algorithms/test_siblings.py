@@ -85,9 +85,10 @@ def test_a_script_stays_short_and_comes_to_its_loss_early(script):
         "flashsac_playground": 6500,
         "flashsac": 6000,
         "playground": 6000,
+        "locomotion": 6000,
         "ddpg": 4000,
         "": 4400,
     }
     assert len(tokens) <= next(limit for word, limit in limits.items() if word in script)
     first_loss = source[: re.search(r"^def \w+_loss", source, re.M).start()].count("\n") + 1
-    assert first_loss <= (300 if "playground" in script else 200)
+    assert first_loss <= (300 if re.search("playground|locomotion", script) else 200)

@@ -50,6 +50,7 @@ DISCRETE = {
 }
 TINY = RELEASED | DISCRETE
 TINY |= {
+    "ppo_locomotion": f"{ON_POLICY} --hidden-sizes 8",
     "td3_continuous_action": f"{DDPG} --no-compile",
     "sac_continuous_action": f"{DDPG} --no-compile",
     "flashsac_continuous_action": f"{FLASHSAC} --env-id Pendulum-v1 --env-backend gymnasium --num-workers 0",
