@@ -258,7 +258,7 @@ class Policy(nn.Module):
         seen = inputs[:, : 2 + self.obs_size]
         if not self.mirror:
             return self.actor(self.normaliser(seen))
-        plain, mirrored = self.actor(self.normaliser(torch.cat([seen, seen @ self.mirror_inputs]))).chunk(2)
+        plain, mirrored = self.actor(self.normaliser(torch.stack([seen, seen @ self.mirror_inputs])))
         return (plain + mirrored @ self.mirror_actions) / 2
 
     def advance(self, state: Tensor, actions: Tensor) -> Tensor:
