@@ -103,7 +103,7 @@ class Args:
     def check(self) -> None:
         """Refuse impossible values."""
         flags.check(self)
-        require(self.task in ROBOTS, f"--env-id must be one of {', '.join(ROBOTS)}, or be added to ROBOTS")
+        joystick.require_listed(self.task, ROBOTS)
         require(self.evaluate or not self.command, "--command steers a saved policy: add --evaluate RUN")
         require(self.ramp_start < self.ramp_end, "--ramp-start must be below --ramp-end")
         batch = f"--num-envs x --num-steps = {self.batch_size}"
@@ -395,7 +395,8 @@ def train(args: Args) -> Path:
     device = torch_setup.set_up(args, tf32=True)
     if device.type == "cpu" and args.total_timesteps > 20_000_000:
         print("warning: on a CPU these sizes take hours. Use --preset fast.", file=sys.stderr)
-    machine.require_memory(8192 * args.batch_size, "a rollout", "--num-envs or --num-steps", device.index)
+    floats = (1000 + 4 * sum(args.hidden_sizes)) * args.batch_size
+    machine.require_memory(4 * floats, "a rollout", "--num-envs or --num-steps", device.index)
     restarts = Restarts(args.short_envs, stagger=True)
     envs = joystick.RewardTerms(playground_vector.training_envs(make_env, args, restarts, device))
     agent = Agent(Sizes.of(envs), envs.dt, args).to(device)

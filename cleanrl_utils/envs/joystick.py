@@ -1,6 +1,6 @@
 """A Playground task in which a robot follows a command: its reward term by term, its falls, and steering it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from gymnasium.vector import VectorEnv, VectorWrapper
 from torch import Tensor
 
+from cleanrl_utils.envs import _names
 from cleanrl_utils.errors import require
 
 _KEYS = {  # GLFW's code: what it adds to the command, which is (forward, leftward, anticlockwise)
@@ -19,6 +20,11 @@ _KEYS = {  # GLFW's code: what it adds to the command, which is (forward, leftwa
     262: (0, 0, -0.25),  # right
 }
 _SPACE = 32
+
+
+def require_listed(task: str, robots: Collection[str]) -> None:
+    remedy = f"use one of {', '.join(robots)}, or add it there"
+    require(task in robots, f"--env-id {task} is not in the script's ROBOTS; {remedy}{_names.whose(task)}")
 
 
 class RewardTerms(VectorWrapper):

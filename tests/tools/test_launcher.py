@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, TINY, only_run, read_json, same_weights, scalars, train, user_env
 from run_makers import own_run
+from scripts import load
 from tool_helpers import python_unheard
 
 from cleanrl import fasttd3_multitask as multitask
@@ -204,6 +205,17 @@ def test_the_published_experiments_list_runs_that_the_scripts_accept(name, scrip
     assert {words[-3] for words in listed} <= {*gymnasium.registry, *fasttd3.TASKS, *multitask.TASK_SETS}
     for path, *flags in {tuple(words[1:-4]) for words in listed}:
         by_path[ROOT / path].parse_args(flags).check()
+
+
+@pytest.mark.parametrize(("name", "count"), [("discrete", 3 * (9 + 6)), ("locomotion", 3 * 4)])
+def test_the_other_experiments_do_too(name, count):
+    env = user_env(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    line = ["bash", f"benchmark/{name}.sh", "--workers", "0", "--no-auto-tag"]
+    output = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True, check=True).stdout
+    listed = [shlex.split(line) for line in output.splitlines() if "--seed" in line]
+    assert len(listed) == count
+    for _, path, *flags in listed:
+        load(Path(path).stem).parse_args(flags).check()
 
 
 def test_a_sweep_runs_every_combination(launch, capsys):
