@@ -22,6 +22,9 @@ nav:
       - FastTD3 beyond Playground: fasttd3_simulators.md
       - PPO and SAC on Playground: playground.md
       - Playground's tasks: playground_tasks.md
+      - Legged robots: locomotion.md
+      - PPO for discrete actions: discrete.md
+      - DQN and PQN: dqn.md
       - PPO on Atari: atari.md
   - Coming from CleanRL or FastTD3: departures.md
   - Flags and run folders: runs.md
