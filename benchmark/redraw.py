@@ -1,4 +1,4 @@
-"""Redraw the docs' figures and measured tables from benchmark/results/.
+"""Redraw the docs' figures and measured tables from benchmark/results/, and the reference from the docstrings.
 
 A table goes below its marker, `<!-- table: NAME -->`. Figures in running text are edited by hand.
 """
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from drawing import gpu_tables, score_tables, speed_tables
+from drawing.reference import reference
 from drawing.task_table import task_table
 
 from cleanrl_utils import cli, storage
@@ -42,7 +43,7 @@ def pages(root: Path) -> dict[Path, str]:
     require(not odd, f"these have a table or a marker in docs/, but not both: {', '.join(sorted(odd))}")
     for path, text in texts.items():
         texts[path] = MARKED.sub(lambda x: f"<!-- table: {x[1]} -->\n\n{tables[x[1]]}\n", text).rstrip() + "\n"
-    return texts
+    return texts | {root / "docs/reference.md": reference()}
 
 
 def draw_figures(root: Path) -> None:

@@ -62,7 +62,8 @@ for name, (time_limit, options) in TASKS.items():
 def cartpole_without_velocities(**options: Any) -> gym.Env:
     """The RL Zoo's CartPoleNoVel: the two velocities are always 0."""
     env = CartPoleEnv(**options)
-    return gym.wrappers.TransformObservation(env, lambda obs: obs * np.float32([1, 0, 1, 0]), env.observation_space)
+    kept = np.array([1, 0, 1, 0], np.float32)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs * kept, env.observation_space)
 
 
 gym.register("CartPoleNoVel-v1", f"{__name__}:cartpole_without_velocities", max_episode_steps=500)

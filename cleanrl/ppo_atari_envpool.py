@@ -125,7 +125,7 @@ class Channels(nn.Module):
         self.count = nn.Buffer(torch.tensor(0.0))
 
     def observe(self, obs: Tensor) -> None:
-        self.count += 1
+        self.count.add_(1)
         self.mean.lerp_(obs.float().mean(0), 1 / self.count)
         self.std.lerp_((obs - self.mean).std().clamp(min=8), 1 / self.count)
 

@@ -178,6 +178,39 @@ def playground(results: Results) -> Table:
     return [*table, ["SLM-Lab's PPO: training return after 65M to 100M steps", *published]]
 
 
+def discrete_published(results: Results) -> Table:
+    table = [["Script", "CartPole-v1", "CleanRL's", "Acrobot-v1", "CleanRL's"]]
+    for script in ("ppo", "dqn", "pqn"):
+        table.append([f"`{script}.py`"])
+        for env_id in ("CartPole-v1", "Acrobot-v1"):
+            published = results.published(script, env_id, "500000")
+            table[-1] += [spread(results.final(script, env_id)), each(published, " ± ")]
+    return table
+
+
+def discrete_fast(results: Results) -> Table:
+    table = [["Task", "Script", "Seeds 1, 2, 3", "Seconds a run"]]
+    scripts = {"ppo_discrete_fast": "ppo", "ppo_lstm_fast": "ppo_lstm", "dqn_fast": "dqn", "pqn_fast": "pqn"}
+    found = {(run.config["env_id"], run.config["exp_name"]) for run in results.all_runs}
+    for env_id, name in sorted(pair for pair in found if pair[1] in scripts):
+        scores, seconds = (results.final(name, env_id, key) for key in ("eval_return", "seconds"))
+        cell = ", ".join(f"{x:.2f}" for x in scores) if abs(scores).max() < 20 else each(scores)
+        table.append([env_id.split(":")[-1], f"`{scripts[name]}.py`", cell, f"{seconds.mean():.0f}"])
+    return table
+
+
+def atari(results: Results) -> Table:
+    table = [["Game", "Script", "Steps", "Last 20 training games", "Evaluation", "Minutes"]]
+    torch = "Pong-v5", "ppo_atari_fast", "`ppo_atari_envpool.py --preset fast`"
+    jax = "Breakout-v5", "ppo_atari_envpool_xla_jax", "`ppo_atari_envpool_xla_jax.py`"
+    for game, name, title in (torch, jax):
+        run = results.runs(name, game)[0]
+        games = run.load(DEFAULT_METRIC, "global_step")
+        figures = games.score(20, games.steps[-1]), run.result["eval_return"], run.result["seconds"] / 60
+        table.append([game, title, f"{run.config['total_timesteps']:,}", *(each([x]) for x in figures)])
+    return table
+
+
 def presets(folder: Path) -> Table:
     rows = list(csv.DictReader((folder / "presets.csv").read_text().splitlines()))
     table = {"Script": ["Script", *dict.fromkeys(row["task"] for row in rows)]}
@@ -189,6 +222,6 @@ def presets(folder: Path) -> Table:
 
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
-    makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground]
+    makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers} | {"presets": presets(folder)}
