@@ -8,9 +8,11 @@ validation:
 markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
 nav:
   - Install: index.md
+  - Which script: choosing.md
   - Copy and modify: tutorial.md
   - Inside a script: scripts.md
   - Your own env: own_env.md
+  - Simulators: simulators.md
   - Algorithms:
       - PPO: ppo.md
       - RPO: rpo.md
@@ -32,5 +34,8 @@ nav:
   - Comparing runs: rlops.md
   - Tuning: tuning.md
   - Using a trained policy: policy.md
-  - Speed: speed.md
-  - GPUs: gpu.md
+  - Results:
+      - Scores: scores.md
+      - Speed: speed.md
+      - GPUs: gpu.md
+  - Reference: reference.md

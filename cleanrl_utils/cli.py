@@ -45,6 +45,7 @@ _HUB = "hf://"
 
 
 def flag(name: str) -> str:
+    """A field's name as it is typed: `num_envs` is `--num-envs`."""
     return "--" + name.replace("_", "-")
 
 

@@ -17,14 +17,17 @@ T = TypeVar("T")
 
 
 def rank() -> int:
+    """The number of this process, which is 0 if it is alone."""
     return dist.get_rank() if dist.is_initialized() else 0
 
 
 def size() -> int:
+    """How many processes train together."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def choose_device(cuda: bool, first_gpu: int) -> torch.device:
+    """The GPU of this process, counting from `first_gpu`, or the CPU."""
     if not (cuda and torch.cuda.is_available()):
         return torch.device("cpu")
     index, count = first_gpu + int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
@@ -60,6 +63,7 @@ def average(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def anyone(flag: object) -> bool:
+    """Whether `flag` is true in any process. All of them must ask."""
     return bool(reduce(torch.tensor(int(bool(flag))))) if dist.is_initialized() else bool(flag)
 
 
@@ -73,6 +77,7 @@ def gather(value: T) -> list[T]:
 
 
 def copy_from_rank_zero(module: torch.nn.Module) -> None:
+    """Give every process the weights and buffers of the first."""
     if dist.is_initialized():
         for tensor in module.state_dict().values():
             dist.broadcast(tensor, 0)

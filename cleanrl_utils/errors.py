@@ -15,11 +15,13 @@ class EnvError(UserError):
 
 
 def require(condition: object, message: str) -> None:
+    """Stop with `message`, and no traceback, unless `condition` holds."""
     if not condition:
         raise UserError(message)
 
 
 def install_hint(extra: str) -> str:
+    """The end of an error message that says how to install an extra."""
     return f"in the cleanrl-fast checkout, run: pip install '.[{extra}]'"
 
 

@@ -49,6 +49,7 @@ def checking_video() -> Iterator[None]:
 
 
 def require_onnx() -> None:
+    """Refuse --export-onnx if its packages are missing."""
     require_extra("--export-onnx", "onnx", "onnx", "onnxscript", "onnxruntime")
 
 

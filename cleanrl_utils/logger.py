@@ -19,6 +19,7 @@ SECONDS_BETWEEN_LINES = 30  # when the output is a file, not a terminal
 
 
 def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
+    """The W&B run that mirrors a run folder."""
     import wandb
 
     args = config["args"]

@@ -87,6 +87,7 @@ def _job_memory(root: Path = Path("/")) -> Iterator[int]:
 
 
 def require_memory(size: int, what: str, flags: str, gpu: int | None = None) -> None:
+    """Refuse `size` bytes that the machine, the job or the GPU cannot hold, and name the `flags` to lower."""
     limits = [(limit, "this job") for limit in _job_memory()]
     total, place = min([(psutil.virtual_memory().total, "this machine"), *limits])
     if gpu is not None:
@@ -150,6 +151,7 @@ def can_compile() -> bool:
 
 
 def cache_dir(name: str) -> Path:
+    """Where compiled code and downloads are kept between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleanrl-fast", name)
 
 

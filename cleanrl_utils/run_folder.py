@@ -68,6 +68,7 @@ class Run:
 
 
 def read_config(folder: Path, source: str) -> dict[str, Any]:
+    """A run's config.json. `source` is the flag that named the folder, for the error message."""
     try:
         config = dict(json.loads((folder / "config.json").read_bytes()))
         require(config["format_version"] <= FORMAT_VERSION, f"{source} {folder} is from a newer cleanrl-fast; upgrade")

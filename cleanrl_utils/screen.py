@@ -28,6 +28,7 @@ def _camera(model: Any) -> int:
 
 
 def check_rendering(model: Any) -> None:
+    """Draw one small frame of a MuJoCo model, so that a missing GL library is reported before training."""
     import mujoco
 
     with export.checking_video(), mujoco.Renderer(model, 16, 16) as renderer:

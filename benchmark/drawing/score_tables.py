@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+from bands import BANDS, limits
 
 from cleanrl.fasttd3_multitask import MT10
 from cleanrl_utils.errors import require
@@ -43,7 +44,8 @@ class Results:
 
 def each(values: np.ndarray | list[float], separator: str = ", ") -> str:
     """Whole numbers, unless all are small."""
-    decimals = int(all(abs(x) < 20 for x in values))
+    largest = max(map(abs, values), default=0)
+    decimals = 2 if largest < 2 else 1 if largest < 20 else 0
     return separator.join(f"{x:.{decimals}f}".replace("-", "−") for x in values)
 
 
@@ -211,6 +213,14 @@ def atari(results: Results) -> Table:
     return table
 
 
+def bands(results: Results) -> Table:
+    table = [["Script", "Task", "Recorded scores", "Band"]]
+    for script, band in BANDS.items():
+        scores = results.final(band.experiment, band.env_id, band.score)
+        table.append([f"`{script}.py`", band.env_id.split(":")[-1], each(scores), each([*limits(scores)], " to ")])
+    return table
+
+
 def presets(folder: Path) -> Table:
     rows = list(csv.DictReader((folder / "presets.csv").read_text().splitlines()))
     table = {"Script": ["Script", *dict.fromkeys(row["task"] for row in rows)]}
@@ -222,6 +232,6 @@ def presets(folder: Path) -> Table:
 
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
-    makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
+    makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari, bands]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers} | {"presets": presets(folder)}

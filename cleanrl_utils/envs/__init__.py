@@ -20,6 +20,8 @@ class Takes(NamedTuple):
 
 
 class Sizes(NamedTuple):
+    """The widths of a vector env's flat observations and actions."""
+
     obs_size: int  # of the part that the actor sees
     critic_obs_size: int
     action_size: int

@@ -44,9 +44,11 @@ def options_for(task: playground_task.Task) -> tuple[dict[str, Any], list[str]]:
     options: dict[str, Any] = {}
     refused = []
     for key in sorted((ours.keys() | stock.keys()) - {"action_repeat", "episode_length"}):
-        if not np.array_equal(ours.get(key), stock.get(key)):
-            defaults = _as_options(key, stock.get(key))
-            changed = _as_options(key, ours.get(key))
+        value: Any = ours.get(key)
+        default: Any = stock.get(key)
+        if not np.array_equal(value, default):
+            defaults = _as_options(key, default)
+            changed = _as_options(key, value)
             if defaults and defaults.items() <= offered and changed.keys() == defaults.keys():
                 options |= changed
             else:

@@ -66,6 +66,7 @@ def start_games(pool: Any) -> tuple[Games, Any]:
 
 
 def step_games(games: Games, actions: Array, pool_step: Any) -> tuple[Games, dict[str, Array]]:
+    """One step of every game, inside a compiled function."""
     handle, (obs, rewards, terminated, truncated, info) = pool_step(games.handle, actions)
     game_over = info["terminated"] > 0
     real = ~games.ended  # not a reset step

@@ -1,7 +1,7 @@
 """A Playground task in which a robot follows a command: its reward term by term, its falls, and steering it."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ _SPACE = 32
 
 
 def require_listed(task: str, robots: Collection[str]) -> None:
+    """Refuse a task that is not among `robots`, and name the script that takes it."""
     remedy = f"use one of {', '.join(robots)}, or add it there"
     require(task in robots, f"--env-id {task} is not in the script's ROBOTS; {remedy}{_names.whose(task)}")
 
@@ -36,7 +37,7 @@ class RewardTerms(VectorWrapper):
 
     def __init__(self, env: VectorEnv) -> None:
         super().__init__(env)
-        self.bridge: Any = env.unwrapped
+        self.bridge = cast(Any, env.unwrapped)
         config = self.bridge.config
         require(config.action_repeat == 1, "a reward can be taken apart only if the task's action_repeat is 1")
         self.weights = dict(config.reward_config.scales)
@@ -85,7 +86,7 @@ class Steered(VectorWrapper):
 
     def __init__(self, env: VectorEnv, command: Sequence[float], window: bool) -> None:
         super().__init__(env)
-        self.bridge: Any = env.unwrapped
+        self.bridge = cast(Any, env.unwrapped)
         require(hasattr(self.bridge, "set_info"), "EnvPool cannot take a --command; use --env-backend jax")
         self.command = np.array(command, float)
         self.bridge.on_key = self.press

@@ -134,6 +134,7 @@ def _require_room(envs: int) -> None:
 
 
 def require_known(env_id: str, known: Collection[str]) -> None:
+    """Refuse an id that is not in `known`, and name the script that takes it."""
     other = _names.whose(env_id, but="multitask")
     require(env_id in known, f"--env-id must be {' or '.join(known)}, not {env_id}{other}")
 
@@ -145,6 +146,7 @@ def sizes(tasks: list[str], args: Any) -> Sizes:
 
 
 def training_envs(tasks: list[str], args: Any, device: Any) -> VectorEnv:
+    """--num-envs envs that share out the tasks, with tensors on `device`."""
     _require_room(args.num_envs + _evaluation_count(tasks, args))
     if args.capture_video or args.render_interval:
         _check_rendering()

@@ -42,6 +42,7 @@ def layout_of_envs(envs: Any) -> Layout | None:
 
 
 def layout_of_run(folder: str) -> Layout | None:
+    """The images that a run was trained on, if it recorded them."""
     spaces = _spaces.of_run(folder)
     return Layout(*spaces["image"]) if spaces and "image" in spaces else None
 

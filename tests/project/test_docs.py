@@ -1,10 +1,12 @@
 """The docs build, and their tables are those of benchmark/results/."""
 
 import importlib
+import re
 import shutil
 
 import pytest
 from helpers import ROOT, python
+from scripts import TINY
 
 from cleanrl_utils.errors import UserError
 
@@ -13,6 +15,14 @@ def test_the_docs_build_in_strict_mode(tmp_path):
     done = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     assert "rpo_continuous_action.py" in (tmp_path / "rpo/index.html").read_text()
+
+
+@pytest.mark.parametrize("script", TINY)
+def test_a_script_has_a_page_with_the_usual_sections(script):
+    rows = (ROOT / "docs/choosing.md").read_text().split("## All the scripts")[1]
+    page = re.search(rf"`{script}\.py`[^]]*]\((\w+\.md)", rows)[1].replace("_simulators", "")
+    sections = re.findall(r"^## (.*)", (ROOT / "docs" / page).read_text(), re.M)
+    assert sections == ["Command", "Flags", "Metrics", "Departures"]
 
 
 @pytest.fixture

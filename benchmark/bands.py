@@ -1,0 +1,54 @@
+"""Each script's regression band: where its score on one quick task should fall, from its runs in results/."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Band(NamedTuple):
+    experiment: str  # the --exp-name of the recorded runs
+    env_id: str
+    flags: str
+    score: str = "eval_return"  # a key of result.json
+
+
+def _pendulum(script: str, flags: str) -> Band:
+    return Band(f"{script}_band", "Pendulum-v1", f"--preset fast {flags} --eval-episodes 100")
+
+
+def _cartpole(experiment: str) -> Band:
+    return Band(experiment, "CartpoleBalance", "--preset fast")
+
+
+DISCRETE = "--preset fast --eval-episodes 100"
+OFF_POLICY = "--total-timesteps 30000 --learning-starts 2000"
+BANDS = {
+    "ppo_continuous_action": _pendulum("ppo", "--total-timesteps 4e5"),
+    "rpo_continuous_action": _pendulum("rpo", "--total-timesteps 4e5"),
+    "ddpg_continuous_action": _pendulum("ddpg", OFF_POLICY),
+    "ddpg_jax": _pendulum("ddpg_jax", OFF_POLICY),
+    "td3_continuous_action": _pendulum("td3", OFF_POLICY),
+    "sac_continuous_action": _pendulum("sac", OFF_POLICY),
+    "flashsac_continuous_action": _pendulum("flashsac", "--total-timesteps 50000"),
+    "fasttd3_continuous_action": _pendulum("fasttd3", "--total-timesteps 2000"),
+    "fasttd3_multitask": Band("multitask_band", "MTBench-meta-world-v2-mt10", "--preset fast --total-timesteps 2000 --eval-episodes 50"),
+    "fasttd3_playground": _cartpole("fasttd3_playground"),
+    "flashsac_playground": Band("flashsac_band", "CartpoleBalance", "--preset fast --total-timesteps 150000"),
+    "ppo_playground": _cartpole("ppo_playground_fast"),
+    "ppo_playground_jax": _cartpole("ppo_playground_jax_fast"),
+    "sac_playground": _cartpole("sac_playground_fast"),
+    "ppo_locomotion": Band("ppo_locomotion", "Go1JoystickFlatTerrain", "--preset fast", "eval_tracking_share"),
+    "ppo": Band("ppo_discrete_fast", "CartPole-v1", DISCRETE),
+    "ppo_lstm": Band("ppo_lstm_fast", "small_tasks:CartPoleNoVel-v1", DISCRETE),
+    "dqn": Band("dqn_fast", "CartPole-v1", DISCRETE),
+    "pqn": Band("pqn_fast", "CartPole-v1", DISCRETE),
+    "ppo_atari_envpool": Band("ppo_atari_fast", "Pong-v5", "--preset fast"),
+    "ppo_atari_envpool_xla_jax": Band("ppo_atari_envpool_xla_jax", "Breakout-v5", "--total-timesteps 160000 --no-anneal-lr --eval-sampling", "train_return"),
+}
+
+
+def limits(scores: np.ndarray) -> tuple[float, float]:
+    """The recorded scores' range, widened each way by its own width, or by a share of their mean if that is more."""
+    share = 0.2 if len(scores) > 1 else 0.4  # one seed says nothing of the spread
+    margin = max(np.ptp(scores), share * abs(scores.mean()))
+    return scores.min() - margin, scores.max() + margin
