@@ -31,7 +31,9 @@ BANDS = {
     "sac_continuous_action": _pendulum("sac", OFF_POLICY),
     "flashsac_continuous_action": _pendulum("flashsac", "--total-timesteps 50000"),
     "fasttd3_continuous_action": _pendulum("fasttd3", "--total-timesteps 2000"),
-    "fasttd3_multitask": Band("multitask_band", "MTBench-meta-world-v2-mt10", "--preset fast --total-timesteps 2000 --eval-episodes 50"),
+    "fasttd3_multitask": Band(
+        "multitask_band", "MTBench-meta-world-v2-mt10", "--preset fast --total-timesteps 2000 --eval-episodes 50"
+    ),
     "fasttd3_playground": _cartpole("fasttd3_playground"),
     "flashsac_playground": Band("flashsac_band", "CartpoleBalance", "--preset fast --total-timesteps 150000"),
     "ppo_playground": _cartpole("ppo_playground_fast"),
@@ -43,7 +45,12 @@ BANDS = {
     "dqn": Band("dqn_fast", "CartPole-v1", DISCRETE),
     "pqn": Band("pqn_fast", "CartPole-v1", DISCRETE),
     "ppo_atari_envpool": Band("ppo_atari_fast", "Pong-v5", "--preset fast"),
-    "ppo_atari_envpool_xla_jax": Band("ppo_atari_envpool_xla_jax", "Breakout-v5", "--total-timesteps 160000 --no-anneal-lr --eval-sampling", "train_return"),
+    "ppo_atari_envpool_xla_jax": Band(
+        "ppo_atari_envpool_xla_jax",
+        "Breakout-v5",
+        "--total-timesteps 160000 --no-anneal-lr --eval-sampling",
+        "train_return",
+    ),
 }
 
 

@@ -1,6 +1,6 @@
 """Copy one of the scripts into your folder, to try an idea in it.
 
-    python -m cleanrl_utils.new rpo_continuous_action my_idea.py
+python -m cleanrl_utils.new rpo_continuous_action my_idea.py
 """
 
 import argparse

@@ -24,7 +24,9 @@ def test_the_all_extra_is_every_extra_but_cuda():
 def test_the_lock_has_a_wheel_of_each_package_for_macos_on_arm(version):
     mac = {"sys_platform": "darwin", "platform_system": "Darwin", "platform_machine": "arm64", "os_name": "posix"}
     mac |= {"python_version": version, "python_full_version": f"{version}.9", "extra": "all"}
-    wheel = re.compile(rf"-(cp{version.replace('.', '')}-\w+|\w+-abi3|[\w.]+-none)-(any|macosx.*(arm64|universal2))\.whl")
+    wheel = re.compile(
+        rf"-(cp{version.replace('.', '')}-\w+|\w+-abi3|[\w.]+-none)-(any|macosx.*(arm64|universal2))\.whl"
+    )
     needed = {}
     for package in tomllib.loads((ROOT / "poetry.lock").read_text())["package"]:
         markers = package.get("markers", {})
