@@ -438,11 +438,13 @@ FAST = {
     "update_epochs": 8,
     "clip_vloss": False,
 }
+FAST_TAXI = {"total_timesteps": 1_000_000, "norm_obs": False}  # standardising would magnify its rare one-hot states
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
+    fast = FAST | (FAST_TAXI if args.env_id.startswith("Taxi") else {})
+    return {"preset fast": fast} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
