@@ -73,10 +73,13 @@ class Args:
     gait_weight: flags.NonNegative = 2.0  # weight of stepping in time with the clock...
     final_gait_weight: flags.NonNegative = 1.0  # ...which the ramp takes to this
     penalty_weight: flags.NonNegative = 0.2  # factor on the task's penalties; the ramp takes it to 1
-    fall_cost: flags.NonNegative = 0.0  # what a fall costs, where a step earns about 1
+    fall_cost: flags.NonNegative = 0.0  # what a fall costs, where a step earns about 3
     ramp_start: flags.Share = 0.25  # the share of the run at which the ramp begins...
     ramp_end: flags.Fraction = 0.7  # ...and ends
     gait_frequency: flags.NonNegative = 2.0  # the clock's cycles a second
+    action_limit: flags.Positive = (
+        2.0  # bound on actions; within the usual 1, Go1's knees cannot keep up with the clock
+    )
     mirror: bool = True  # make the policy left-right symmetric
 
     hidden_sizes: list[flags.Width] = field(default_factory=lambda: [128, 128])  # of the actor, and of the critic
@@ -229,6 +232,7 @@ class Policy(nn.Module):
         self.obs_size = sizes.obs_size
         self.state_size = 1 + sizes.action_size
         self.tick = nn.Buffer(torch.tensor(args.gait_frequency * dt))
+        self.limit = nn.Buffer(torch.tensor(args.action_limit))
         self.normaliser = Normaliser(2 + sizes.critic_obs_size)
         self.actor = mlp([2 + sizes.obs_size, *args.hidden_sizes, sizes.action_size])
         for parameter in self.actor[-1].parameters():
@@ -266,7 +270,7 @@ class Policy(nn.Module):
         return torch.cat([phase - phase.floor(), actions], -1)
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        actions = self.mean(self.inputs(obs, state)).clamp(-1, 1)
+        actions = self.mean(self.inputs(obs, state)).clamp(-self.limit, self.limit)
         return actions, self.advance(state, actions)
 
 
@@ -335,7 +339,7 @@ def act(policy: Policy, obs: Tensor, state: Tensor, noise: Tensor) -> tuple[Tens
     """The networks' inputs, a sample, its action, and the policy's next state."""
     inputs = policy.inputs(obs, state)
     samples = policy.mean(inputs) + policy.log_std.exp() * noise
-    actions = samples.clamp(-1, 1)
+    actions = samples.clamp(-policy.limit, policy.limit)
     return inputs, samples, actions, policy.advance(state, actions)
 
 

@@ -24,8 +24,9 @@ class Program:
     States cross as plain lists of arrays: JAX would take MJX's own classes apart in Python, at every step.
     """
 
-    def __init__(self, sim: MjxEnvs) -> None:
+    def __init__(self, sim: MjxEnvs, action_limit: float = 1) -> None:
         self.sim = sim
+        self.action_limit = action_limit
         self.terms = sorted(name.removeprefix("reward/") for name in sim.shapes.metrics if name.startswith("reward/"))
         self.structure: Any = jax.tree.structure(sim.shapes)
         self.restart = jax.jit(self._restart, donate_argnums=0)
@@ -51,7 +52,7 @@ class Program:
         """The outcome is one array, since each crossing to torch costs time: [env, observation + 3]."""
         sim = copy.copy(self.sim)
         sim.usual_limits, sim.time_limit = limits
-        envs, step = sim.step(self.whole(envs), actions.clip(-1, 1))
+        envs, step = sim.step(self.whole(envs), actions.clip(-self.action_limit, self.action_limit))
         truncated = step["ended"] & ~step["terminated"]
         outcome = jax.numpy.column_stack([step["next_obs"], step["rewards"], step["terminated"], truncated])
         info = sim.info(envs, step)
@@ -83,7 +84,8 @@ class MjxBridge(Bridge):
         self.limits = jax.device_put((usual, time_limit), self.jax_device)
         observations = gym.spaces.Box(-np.inf, np.inf, (sim.critic_obs_size,))
         setup |= {"jax_device": str(self.jax_device), "backend": sim.backend, "time_limit": time_limit}
-        super().__init__(sim.count, observations, gym.spaces.Box(-1, 1, (sim.action_size,)), stream, **setup)
+        actions = gym.spaces.Box(-program.action_limit, program.action_limit, (sim.action_size,))
+        super().__init__(sim.count, observations, actions, stream, **setup)
         self.metadata["actor_obs_size"] = sim.obs_size
         self.metadata["raw_observation_space"] = sim.raw_observation_space
 

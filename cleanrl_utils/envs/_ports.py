@@ -73,7 +73,8 @@ class PortBridge(HostBridge):
         self.last_info: dict[str, Any] = {}
         self.pool = pools.make(self.env_id, [0], **self.options)
         obs = self.pool.reset()[0]
-        actions = gym.spaces.Box(-1, 1, self.pool.action_space.shape)
+        limit = playground_task._action_limit(args)
+        actions = gym.spaces.Box(-limit, limit, self.pool.action_space.shape)
         time_limit = math.ceil((args.max_episode_steps or task.config.episode_length) / self.repeat)
         super().__init__(
             count, _observation(obs).shape[1], actions, stream, restarts, backend="envpool", time_limit=time_limit

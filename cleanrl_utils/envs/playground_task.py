@@ -130,6 +130,11 @@ def _added_wrappers(env: Any) -> list[Any]:
     return [layer for layer in _layers(env)[:-1] if not isinstance(layer, Task | RecordScore)]
 
 
+def _action_limit(args: Any) -> float:
+    """Playground's tasks have no bounds of their own. Actions are kept within 1, unless the script has --action-limit."""
+    return getattr(args, "action_limit", 1.0)
+
+
 def _untouched(env: Any) -> Task | None:
     """The task, if nothing but its config can have been changed."""
     task = _layers(env)[-1]

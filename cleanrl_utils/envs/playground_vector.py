@@ -72,10 +72,10 @@ def _vector_env(env: Any, args: Any, backend: str, count: int, restarts: Restart
     from cleanrl_utils.envs.mjx import MjxEnvs
 
     randomised = training and args.use_domain_randomization
-    key = task and (task.name, str(task.config), count, randomised, device)
+    key = task and (task.name, str(task.config), count, randomised, device, playground_task._action_limit(args))
     if (program := _programs.get(key)) is None:
         with jax.default_device(playground.jax_device(device.index)):
-            program = Program(MjxEnvs(env, args, count, restarts, privileged=True))
+            program = Program(MjxEnvs(env, args, count, restarts, privileged=True), playground_task._action_limit(args))
         if key:
             _programs[key] = program
     return MjxBridge(program, args, restarts or Restarts(), stream, device, not_envpool=change)

@@ -144,7 +144,7 @@ def test_the_terms_add_up_to_the_stock_reward_and_a_rollout_begins_at_a_ratio_of
         )
     assert rollout.ended[:, 0].nonzero().ravel().tolist() == [4, 9]
     torch.testing.assert_close(rollout.next_inputs[:4], rollout.inputs[1:5])
-    torch.testing.assert_close(rollout.next_inputs[4, :, 35:47], rollout.samples[4].clamp(-1, 1))
+    torch.testing.assert_close(rollout.next_inputs[4, :, 35:47], rollout.samples[4].clamp(-2, 2))
     assert not rollout.inputs[5, :, 35:47].any() and rollout.inputs[5, :, :2].tolist() == [[0, 1]] * 2
     batch = locomotion.make_batch(agent, rollout, args)
     assert locomotion.compute_loss(agent, batch, torch.zeros(()), args)[1]["approx_kl"] < 1e-9
@@ -210,3 +210,13 @@ def test_refusals(flags, message, tmp_path):
     with pytest.raises(UserError, match=message):
         TINY.train(tmp_path, flags)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("backend", ["envpool", pytest.param("jax", marks=pytest.mark.slow)])
+def test_actions_reach_the_robot_up_to_the_limit(backend):
+    def joints_after(action):
+        with training_envs(TINY.args(f"--action-limit 1.5 --env-backend {backend}")) as envs:
+            envs.reset(seed=0)
+            return envs.step(torch.full((2, 12), action))[0][:, 9:21]
+
+    assert not torch.equal(joints_after(1.0), joints_after(1.5)) and torch.equal(joints_after(1.5), joints_after(3.0))
