@@ -131,7 +131,7 @@ def _added_wrappers(env: Any) -> list[Any]:
 
 
 def _action_limit(args: Any) -> float:
-    """Playground's tasks have no bounds of their own. Actions are kept within 1, unless the script has --action-limit."""
+    """Playground's tasks have no bounds of their own. Actions stay within 1, or the script's --action-limit."""
     return getattr(args, "action_limit", 1.0)
 
 
