@@ -71,11 +71,11 @@ class Args:
     tracking_weight: flags.NonNegative = 1.5  # factor on the task's two tracking terms
     tracking_width: flags.Positive = 1.0  # factor on the width of linear tracking's bell; the ramp takes it to 1
     gait_weight: flags.NonNegative = 2.0  # weight of stepping in time with the clock...
-    final_gait_weight: flags.NonNegative = 1.0  # ...which the ramp takes to this
+    final_gait_weight: flags.NonNegative = 0.5  # ...which the ramp takes to this
     penalty_weight: flags.NonNegative = 0.2  # factor on the task's penalties; the ramp takes it to 1
-    fall_cost: flags.NonNegative = 0.0  # what a fall costs, where a step earns about 3
-    ramp_start: flags.Share = 0.25  # the share of the run at which the ramp begins...
-    ramp_end: flags.Fraction = 0.7  # ...and ends
+    fall_cost: flags.NonNegative = 60.0  # what a fall costs, where a step earns about 3
+    ramp_start: flags.Share = 0.12  # the share of the run at which the ramp begins...
+    ramp_end: flags.Fraction = 0.42  # ...and ends
     gait_frequency: flags.NonNegative = 2.0  # the clock's cycles a second
     action_limit: flags.Positive = (
         2.0  # bound on actions; within the usual 1, Go1's knees cannot keep up with the clock
@@ -85,7 +85,7 @@ class Args:
     hidden_sizes: list[flags.Width] = field(default_factory=lambda: [128, 128])  # of the actor, and of the critic
     initial_std: flags.Positive = 0.35  # of the exploration noise
     learning_rate: flags.Positive = 1e-3  # Adam's step size
-    final_lr_share: flags.NonNegative = 0.15  # the learning rate falls linearly to this share of itself
+    final_lr_share: flags.NonNegative = 0.05  # the learning rate falls linearly to this share of itself
     gamma: flags.Fraction = 0.97  # discount factor
     gae_lambda: flags.Fraction = 0.95  # trace decay of generalised advantage estimation
     num_minibatches: flags.Count = 4  # minibatches per epoch
@@ -469,11 +469,12 @@ def evaluate(args: Args) -> dict[str, float]:
 # Presets
 
 FAST = {
-    "total_timesteps": 4_000_000,
-    "eval_interval": 1_000_000,
+    "total_timesteps": 5_000_000,
+    "eval_interval": 500_000,
     "checkpoint_interval": 500_000,
     "num_envs": 64,
-    "num_steps": 32,
+    "num_steps": 48,
+    "short_envs": 0.25,
 }
 OWN_CLOCK = {"gait_weight": 0.0, "final_gait_weight": 0.0, "gait_frequency": 0.0}  # the task has a gait term too
 
