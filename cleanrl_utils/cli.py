@@ -173,8 +173,9 @@ def _resolved(
         adjustable.add("bf16")
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
-        imports = is_foreign and ":" in saved["env_id"] and "env_id" not in given
-        require(not imports, f"the run's env imports a module; if you trust it, add --env-id {saved['env_id']}")
+        env_id = saved.get("env_id", "")
+        imports = is_foreign and ":" in env_id and "env_id" not in given
+        require(not imports, f"the run's env imports a module; if you trust it, add --env-id {env_id}")
         saved |= {
             name: flags[name] for name in ("track", "capture_video", "export_onnx", "env_backend") if name in flags
         }

@@ -31,6 +31,9 @@ class Results:
         require(found, f"benchmark/results/ has no runs of {name} on {env_id}")
         return list({run.config["seed"]: run for run in found}.values())
 
+    def tasks(self, name: str) -> list[str]:
+        return sorted({run.config["env_id"] for run in self.all_runs if run.config["exp_name"] == name})
+
     def final(self, name: str, env_id: str, key: str = "train_return") -> np.ndarray:
         """A value of result.json, for each seed."""
         return np.array([run.result[key] for run in self.runs(name, env_id)])
@@ -62,6 +65,16 @@ def seconds_to(score: float, run: Run, window: int, metric: str = DEFAULT_METRIC
     series = run.load(metric, "global_step")
     points = zip(series.steps, series.seconds, strict=True)
     return next((seconds for step, seconds in points if series.score(window, step) >= score), np.nan)
+
+
+def flashsac(results: Results) -> Table:
+    table = [["Task", "Transitions", "Evaluation, by seed", "Minutes, by seed"]]
+    for env_id in results.tasks("flashsac_fast"):
+        steps, scores, seconds = (
+            results.final("flashsac_fast", env_id, x) for x in ("steps", "eval_return", "seconds")
+        )
+        table.append([short(env_id), f"{steps.max():,}", each(scores), each(seconds / 60)])
+    return table
 
 
 def ppo(results: Results) -> Table:
@@ -180,6 +193,18 @@ def playground(results: Results) -> Table:
     return [*table, ["SLM-Lab's PPO: training return after 65M to 100M steps", *published]]
 
 
+def locomotion(results: Results) -> Table:
+    table = [["Task", "Seed", "Return", "Tracking", "Falls", "Transitions to a return of 25"]]
+    for env_id in results.tasks("ppo_locomotion"):
+        for run in results.runs("ppo_locomotion", env_id):
+            series = run.load(EVALUATION, "global_step")
+            steps = series.steps[series.values >= 25]
+            figures = "{eval_return:.1f}", "{eval_tracking_share:.2f}", "{eval_fall_rate:.0%}"
+            table.append([env_id, str(run.config["seed"]), *(x.format(**run.result) for x in figures)])
+            table[-1].append(f"{steps[0] / 1e6:.1f}M" if len(steps) else "not reached")
+    return table
+
+
 def discrete_published(results: Results) -> Table:
     table = [["Script", "CartPole-v1", "CleanRL's", "Acrobot-v1", "CleanRL's"]]
     for script in ("ppo", "dqn", "pqn"):
@@ -191,24 +216,23 @@ def discrete_published(results: Results) -> Table:
 
 
 def discrete_fast(results: Results) -> Table:
-    table = [["Task", "Script", "Seeds 1, 2, 3", "Seconds a run"]]
+    table = [["Task", "Script", "Seeds 1, 2, 3"]]
     scripts = {"ppo_discrete_fast": "ppo", "ppo_lstm_fast": "ppo_lstm", "dqn_fast": "dqn", "pqn_fast": "pqn"}
     found = {(run.config["env_id"], run.config["exp_name"]) for run in results.all_runs}
     for env_id, name in sorted(pair for pair in found if pair[1] in scripts):
-        scores, seconds = (results.final(name, env_id, key) for key in ("eval_return", "seconds"))
-        cell = ", ".join(f"{x:.2f}" for x in scores) if abs(scores).max() < 20 else each(scores)
-        table.append([env_id.split(":")[-1], f"`{scripts[name]}.py`", cell, f"{seconds.mean():.0f}"])
+        scores = results.final(name, env_id, "eval_return")
+        table.append([env_id.split(":")[-1], f"`{scripts[name]}.py`", each(scores)])
     return table
 
 
 def atari(results: Results) -> Table:
-    table = [["Game", "Script", "Steps", "Last 20 training games", "Evaluation", "Minutes"]]
+    table = [["Game", "Script", "Steps", "Last 20 training games", "Evaluation"]]
     torch = "Pong-v5", "ppo_atari_fast", "`ppo_atari_envpool.py --preset fast`"
     jax = "Breakout-v5", "ppo_atari_envpool_xla_jax", "`ppo_atari_envpool_xla_jax.py`"
     for game, name, title in (torch, jax):
         run = results.runs(name, game)[0]
         games = run.load(DEFAULT_METRIC, "global_step")
-        figures = games.score(20, games.steps[-1]), run.result["eval_return"], run.result["seconds"] / 60
+        figures = games.score(20, games.steps[-1]), run.result["eval_return"]
         table.append([game, title, f"{run.config['total_timesteps']:,}", *(each([x]) for x in figures)])
     return table
 
@@ -232,6 +256,7 @@ def presets(folder: Path) -> Table:
 
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
-    makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari, bands]
+    makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
+    makers += [flashsac, locomotion, bands]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers} | {"presets": presets(folder)}

@@ -120,6 +120,7 @@ def test_the_matrix_products_are_the_convolutions_that_a_gpu_gets(monkeypatch, s
     )
 
 
+@pytest.mark.slow
 def test_all_57_games_start():
     assert len(hns.reference()) == 57
     for game in hns.reference():

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, evaluate, only_run, python, read_json, resume, scalars, weights
-from scripts import FIXTURES, RELEASED, TINY, argv, load
+from scripts import FIXTURES, RELEASED, TINY, argv, load, quick_but
 
 from cleanrl_utils.errors import UserError
 
@@ -70,7 +70,7 @@ def test_an_unknown_id_leaves_no_folder(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@each_script
+@pytest.mark.parametrize("name", quick_but("ppo_playground_jax", "flashsac_playground"))
 def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatch, capsys):
     copy, flags = shutil.copy(load(name).__file__, tmp_path / "my_idea.py"), argv(name, f"--runs-dir {tmp_path}/runs")
     killed = python("-c", KILLED_WHILE_SAVING, copy, *flags, CLEANRL_RUN_KEY="job", WANDB_TAGS="a,b")
@@ -97,7 +97,8 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     steps, returns = zip(*scalars(folder, "charts/episodic_return"), strict=True)
     assert list(steps) == sorted(set(steps)) and result["train_return"] == pytest.approx(np.mean(returns), rel=1e-5)
     assert scalars(folder, "eval/episodic_return") == [(result["steps"], pytest.approx(result["eval_return"]))]
-    assert {key for key in result if "success" not in key} == {"steps", "seconds", "train_return", "eval_return"}
+    of_the_task = {key for key in result if "success" in key} | {"eval_fall_rate", "eval_tracking_share"}
+    assert result.keys() - of_the_task == {"steps", "seconds", "train_return", "eval_return"}
 
 
 @pytest.mark.parametrize("name", RELEASED)

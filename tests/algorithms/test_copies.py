@@ -18,7 +18,7 @@ from cleanrl_utils.errors import UserError
 each_gymnasium_script = pytest.mark.parametrize("name", GYMNASIUM)
 SLOW_TO_TRACE = ["ppo_playground_jax", "fasttd3_multitask", "fasttd3_playground"]
 SLOW_TO_TRACE += ["td3_continuous_action", "sac_continuous_action", "flashsac_continuous_action", "flashsac_playground"]
-SLOW_TO_TRACE += ["ppo_lstm", "ppo_atari_envpool", "pqn"]
+SLOW_TO_TRACE += ["ppo_lstm", "ppo_atari_envpool", "pqn", "ppo_atari_envpool_xla_jax", "ppo_locomotion"]
 SEVERAL = "--env-id Pendulum-v1 --num-envs 2 --env-backend auto --num-workers 0"
 BONUS = """
 class Bonus(gym.RewardWrapper):

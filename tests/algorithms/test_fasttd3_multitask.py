@@ -132,6 +132,7 @@ def test_a_run_logs_each_tasks_success_and_evaluation_changes_nothing(tmp_path, 
     assert len(evaluate(fasttd3, folder)) == 3 + 1 + 10
 
 
+@pytest.mark.slow
 def test_the_video_shows_every_task(tmp_path):
     done = python(fasttd3.__file__, *argv(tmp_path, "--capture-video --max-episode-steps 9"))
     assert done.returncode == 0, done.stderr

@@ -114,6 +114,7 @@ def test_divergence_keeps_the_last_good_checkpoint(tmp_path):
     assert all(np.isfinite(x).all() for x in weights(only_run(tmp_path)).values())
 
 
+@pytest.mark.slow
 def test_a_renamed_copy_films_and_exports_in_a_new_process(tmp_path):
     import imageio.v2 as imageio
     import onnxruntime
@@ -129,6 +130,7 @@ def test_a_renamed_copy_films_and_exports_in_a_new_process(tmp_path):
     assert actions.shape == (3, 1)
 
 
+@pytest.mark.slow
 def test_two_processes_stay_equal_through_evaluating_saving_and_resuming(tmp_path):
     done = python("-m", "torch.distributed.run", *LOCAL, ROOT / "tests/support/two_ranks.py", tmp_path)
     assert done.returncode == 0, done.stderr

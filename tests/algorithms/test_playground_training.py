@@ -55,6 +55,7 @@ def test_the_compiled_envs_keep_the_last_observation_start_afresh_and_recover_fr
     assert len(np.unique(steps["obs"][steps["lengths"] == 1], axis=0)) == 2 + 3 + 2 + 5
 
 
+@pytest.mark.slow
 def test_seeds_in_one_process_are_ordinary_independent_runs_that_resume_together(tmp_path, monkeypatch):
     flags = "--num-seeds 2 --seed 9 --eval-episodes 0"
     whole, alone = (
@@ -151,7 +152,8 @@ def test_sac_stores_the_last_observation_and_refills_a_buffer_that_was_not_saved
     assert [weights(folder)[f"{name}_adam.steps"] for name in ("critic", "actor", "alpha")] == [6, 6, 6]
 
 
-@pytest.mark.parametrize("script", [pytest.param(ppo, marks=pytest.mark.slow), ppo_jax], ids=["ppo", "ppo_jax"])
+@pytest.mark.slow
+@pytest.mark.parametrize("script", [ppo, ppo_jax], ids=["ppo", "ppo_jax"])
 def test_evaluate_films_in_a_new_process(script, tmp_path):
     folder = tiny(script).train(tmp_path)
     done = python(script.__file__, "--evaluate", folder, "--capture-video")

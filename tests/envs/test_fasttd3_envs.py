@@ -103,14 +103,14 @@ def test_tuned_reward_and_pushes_reach_both_simulators():
 
 
 def change_config(env):
-    env.env.config.noise_config.level = 0.0
+    env.env.config.new_setting = 1.0
 
 
 def change_model(env):
     env._mjx_model = env.mjx_model.tree_replace({"opt.gravity": env.mjx_model.opt.gravity / 6})
 
 
-@pytest.mark.parametrize(("change", "reason"), [(change_config, "noise_config.level"), (change_model, "the task")])
+@pytest.mark.parametrize(("change", "reason"), [(change_config, "new_setting"), (change_model, "the task")])
 def test_envpool_does_not_stand_in_for_a_changed_task(change, reason):
     def make_env(args, training):
         change(env := fasttd3.make_env(args, training))

@@ -111,6 +111,7 @@ def rehearse(work, flags):
     return done.stdout, [json.loads(line) for line in (work / "rehearsal.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_records_a_real_check_once(tmp_path):
     _, (result,) = rehearse(tmp_path, "--only check_ddpg_jax")
     assert result["status"] == "ok" and result["numbers"]["difference"] < 0.05
