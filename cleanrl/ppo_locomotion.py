@@ -77,9 +77,7 @@ class Args:
     ramp_start: flags.Share = 0.12  # the share of the run at which the ramp begins...
     ramp_end: flags.Fraction = 0.42  # ...and ends
     gait_frequency: flags.NonNegative = 2.0  # the clock's cycles a second
-    action_limit: flags.Positive = (
-        2.0  # bound on actions; within the usual 1, Go1's knees cannot keep up with the clock
-    )
+    action_limit: flags.Positive = 2.0  # bound on actions; within 1, Go1's knees cannot keep up with the clock
     mirror: bool = True  # make the policy left-right symmetric
 
     hidden_sizes: list[flags.Width] = field(default_factory=lambda: [128, 128])  # of the actor, and of the critic
