@@ -18,12 +18,17 @@ SIX = ("cartpole-swingup", "pendulum-swingup", "finger-spin", "cheetah-run", "ho
 SIX_IDS = [f"dm_control/{task}-v0" for task in SIX]
 
 
+def read_rows(path: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
 class Results:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         notes: list[str] = []
         self.all_runs = sorted(local.find_runs([folder], notes), key=lambda run: (run.config["seed"], run.created))
         require(not notes, "\n".join(notes))
-        self.figures = list(csv.DictReader((folder / "published.csv").read_text().splitlines()))
+        self.figures = read_rows(folder / "published.csv")
 
     def runs(self, name: str, env_id: str) -> list[Run]:
         """The newest run of each seed, as in rlops."""
@@ -193,15 +198,29 @@ def playground(results: Results) -> Table:
     return [*table, ["SLM-Lab's PPO: training return after 65M to 100M steps", *published]]
 
 
+def gait(result: dict[str, float]) -> list[str]:
+    return [x.format(**result) for x in ("{eval_return:.1f}", "{eval_tracking_share:.2f}", "{eval_fall_rate:.0%}")]
+
+
 def locomotion(results: Results) -> Table:
-    table = [["Task", "Seed", "Return", "Tracking", "Falls", "Transitions to a return of 25"]]
-    for env_id in results.tasks("ppo_locomotion"):
-        for run in results.runs("ppo_locomotion", env_id):
-            series = run.load(EVALUATION, "global_step")
-            steps = series.steps[series.values >= 25]
-            figures = "{eval_return:.1f}", "{eval_tracking_share:.2f}", "{eval_fall_rate:.0%}"
-            table.append([env_id, str(run.config["seed"]), *(x.format(**run.result) for x in figures)])
-            table[-1].append(f"{steps[0] / 1e6:.1f}M" if len(steps) else "not reached")
+    table = [["Seed", "Return", "Tracking", "Falls", "Minutes", "First evaluation of 25 or more"]]
+    for run in results.runs("ppo_locomotion", "Go1JoystickFlatTerrain"):
+        series = run.load(EVALUATION, "global_step")
+        passed = series.values >= 25
+        times = zip(series.steps[passed], series.seconds[passed], strict=True)
+        first = next((f"{step / 1e6:.1f}M transitions, {seconds / 60:.0f} minutes" for step, seconds in times), "none")
+        table.append([str(run.config["seed"]), *gait(run.result), f"{run.result['seconds'] / 60:.0f}", first])
+    return table
+
+
+def robots(results: Results) -> Table:
+    table = [["Task", "Transitions", "Return, tracking, falls", "Standing still", "SLM-Lab's PPO"]]
+    standing = {row.pop("task"): row for row in read_rows(results.folder / "standing.csv")}
+    for task in results.tasks("ppo_locomotion"):
+        result = results.runs("ppo_locomotion", task)[0].result
+        still = {key: float(cell) for key, cell in standing[task].items() if key.startswith("eval_")}
+        table.append([task, f"{result['steps'] / 1e6:.0f}M", ", ".join(gait(result)), ", ".join(gait(still))])
+        table[-1].append(f"{results.published('slm_lab_ppo', task, steps='')[0]:.1f}")
     return table
 
 
@@ -245,8 +264,8 @@ def bands(results: Results) -> Table:
     return table
 
 
-def presets(folder: Path) -> Table:
-    rows = list(csv.DictReader((folder / "presets.csv").read_text().splitlines()))
+def presets(results: Results) -> Table:
+    rows = read_rows(results.folder / "presets.csv")
     table = {"Script": ["Script", *dict.fromkeys(row["task"] for row in rows)]}
     for row in rows:
         fast, defaults = (f"{float(row[name]):,.1f}" for name in ("fast", "defaults"))
@@ -257,6 +276,6 @@ def presets(folder: Path) -> Table:
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
     makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
-    makers += [flashsac, locomotion, bands]
+    makers += [flashsac, locomotion, robots, bands, presets]
     results = Results(folder)
-    return {maker.__name__: maker(results) for maker in makers} | {"presets": presets(folder)}
+    return {maker.__name__: maker(results) for maker in makers}
