@@ -25,7 +25,7 @@ def stand(task: str, seed: int) -> dict[str, Any]:
     policy = locomotion.Policy(playground_task.sizes(locomotion.make_env, args), 0, args)
     policy.limit.zero_()  # an action of zero holds the home pose
     scores = locomotion.score(policy, args, []).summary()
-    return {"task": task} | {key: round(scores[key], 3) for key in ("eval_return", "eval_tracking_share", "eval_fall_rate")}
+    return {"task": task} | {key: round(scores[key], 3) for key in ("eval_return", "tracking_share", "fall_rate")}
 
 
 if __name__ == "__main__":

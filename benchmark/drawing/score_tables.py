@@ -2,6 +2,7 @@
 
 import csv
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from bands import BANDS, limits
@@ -198,8 +199,9 @@ def playground(results: Results) -> Table:
     return [*table, ["SLM-Lab's PPO: training return after 65M to 100M steps", *published]]
 
 
-def gait(result: dict[str, float]) -> list[str]:
-    return [x.format(**result) for x in ("{eval_return:.1f}", "{eval_tracking_share:.2f}", "{eval_fall_rate:.0%}")]
+def gait(scores: dict[str, Any], prefix: str = "eval_") -> list[str]:
+    keys = "eval_return", f"{prefix}tracking_share", f"{prefix}fall_rate"
+    return [format(float(scores[key]), form) for key, form in zip(keys, (".1f", ".2f", ".0%"), strict=True)]
 
 
 def locomotion(results: Results) -> Table:
@@ -215,11 +217,11 @@ def locomotion(results: Results) -> Table:
 
 def robots(results: Results) -> Table:
     table = [["Task", "Transitions", "Return, tracking, falls", "Standing still", "SLM-Lab's PPO"]]
-    standing = {row.pop("task"): row for row in read_rows(results.folder / "standing.csv")}
+    standing = {row["task"]: row for row in read_rows(results.folder / "standing.csv")}
     for task in results.tasks("ppo_locomotion"):
         result = results.runs("ppo_locomotion", task)[0].result
-        still = {key: float(cell) for key, cell in standing[task].items() if key.startswith("eval_")}
-        table.append([task, f"{result['steps'] / 1e6:.0f}M", ", ".join(gait(result)), ", ".join(gait(still))])
+        still = gait(standing[task], prefix="")
+        table.append([task, f"{result['steps'] / 1e6:.0f}M", ", ".join(gait(result)), ", ".join(still)])
         table[-1].append(f"{results.published('slm_lab_ppo', task, steps='')[0]:.1f}")
     return table
 

@@ -25,7 +25,7 @@ def test_it_scores_as_well_on_mjx(walker):
     trained = read_json(walker / "result.json")
     moved = evaluate(locomotion, walker, "--env-backend jax")
     assert moved["eval_return"] == pytest.approx(trained["eval_return"], rel=0.1)
-    assert moved["eval_tracking_share"] > 0.75
+    assert moved["tracking_share"] > 0.75
 
 
 def test_it_follows_the_keys(walker):
