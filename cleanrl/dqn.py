@@ -203,7 +203,6 @@ def greedy(policy: Policy, obs: Tensor) -> Tensor:
     return policy.q(obs.float()).argmax(-1)
 
 
-@torch.no_grad()
 def step_envs(
     envs: VectorEnv,
     obs: np.ndarray,
@@ -214,10 +213,11 @@ def step_envs(
     run: Run,
 ) -> np.ndarray:
     """One epsilon-greedy step of every env, into the replay buffer. Returns the observations to act on next."""
-    luck = rng.random(len(obs))
-    picks = greedy(policy, torch.from_numpy(obs)).numpy()
-    if luck.min() < epsilon:
-        picks = np.where(luck < epsilon, rng.integers(policy.num_actions, size=len(obs)), picks)
+    exploring = rng.random(len(obs)) < epsilon
+    explorers = np.count_nonzero(exploring)
+    picks = greedy(policy, torch.from_numpy(obs)).numpy() if explorers < len(obs) else np.zeros(len(obs), int)
+    if explorers:
+        picks = np.where(exploring, rng.integers(policy.num_actions, size=len(obs)), picks)
     new_obs, rewards, terminated, _, info = envs.step(policy.start + picks)
     run.record(info)
     replay.add(obs=obs, picks=picks, rewards=rewards, terminated=terminated, next_obs=last_observations(new_obs, info))

@@ -90,8 +90,8 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
     "speed_solving": {
         "Task": "{task}",
         "Seed": "{seed:.0f}",
-        "`ppo.py --preset fast`": "{ours_seconds:.1f} s, {ours_steps:,.0f} steps",
-        "Stable-Baselines3": "{sb3_seconds:.1f} s, {sb3_steps:,.0f} steps",
+        "`ppo.py --preset fast`": "{ours_outcome} after {ours_seconds:.1f} s, {ours_steps:,.0f} steps",
+        "Stable-Baselines3": "{sb3_outcome} after {sb3_seconds:.1f} s, {sb3_steps:,.0f} steps",
         "Share of its time": "{share:.2f}",
     },
     "speed_atari": {

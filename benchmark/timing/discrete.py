@@ -7,7 +7,6 @@ import dataclasses
 import importlib
 import importlib.util
 import json
-import math
 import statistics
 import sys
 import tempfile
@@ -23,6 +22,7 @@ import numpy as np
 from cleanrl_utils.errors import require
 from timing.measuring import logged, logged_marks, run_process, write_table
 
+Finish = tuple[float, int, bool]  # unix time, transitions, and whether the task was solved
 # script: (its peers, flags for a short run, the step by which compiling is over)
 RACES: dict[str, tuple[tuple[str, ...], dict[str, int], int]] = {
     "ppo": (("sb3", "sbx"), {"total_timesteps": 32 * 512}, 2 * 512),
@@ -30,6 +30,7 @@ RACES: dict[str, tuple[tuple[str, ...], dict[str, int], int]] = {
     "ppo_lstm": (("sb3",), {"total_timesteps": 16 * 1024}, 2 * 1024),
 }
 SOLVED = ("CartPole-v1", "LunarLander-v3")
+PATIENCE = 5  # the peer is stopped once it has taken this many times as long as ppo.py
 
 
 @contextmanager
@@ -41,7 +42,7 @@ def trained(script: str, **flags: Any) -> Iterator[Path]:
         yield next(Path(runs).iterdir())
 
 
-def peer_marks(*words: str) -> list[tuple[float, int]]:
+def ask_peer(*words: str) -> Any:
     require(importlib.util.find_spec("sbx"), "the peers are missing; use `make speed`")
     variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[1])}
     output, _ = run_process([sys.executable, "-m", "timing.discrete_peers", *words], **variables)
@@ -56,7 +57,7 @@ def steps_per_second(contender: str, script: str, env_id: str) -> float:
     else:
         args = importlib.import_module(f"cleanrl.{script}").Args(env_id, **flags)
         args.check()
-        marks = peer_marks(contender, script, json.dumps(dataclasses.asdict(args)))
+        marks = ask_peer(contender, script, json.dumps(dataclasses.asdict(args)))
     (first_time, first_step), *_, (last_time, last_step) = (mark for mark in marks if mark[1] >= timed_from)
     rate = (last_step - first_step) / (last_time - first_time)
     print(f"{script}, {contender}: {rate:.0f} steps/s", flush=True)
@@ -76,13 +77,21 @@ def speed(env_id: str, rounds: int, output: Path) -> None:
     write_table(rows, output / "speed_discrete.csv", env_id)
 
 
-def solving_marks(env_id: str, seed: int) -> list[tuple[float, int]]:
-    """Each moment at which the mean of ppo.py's last 100 training episodes was at Gymnasium's threshold or above."""
-    with trained("ppo", env_id=env_id, seed=seed, preset="fast") as folder:
+def our_solving(env_id: str, seed: int) -> Finish:
+    """When the mean of ppo.py's last 100 training episodes first reached Gymnasium's threshold, or else the end."""
+    with trained("ppo", env_id=env_id, seed=seed, preset="fast", eval_episodes=0) as folder:
         episodes = logged(folder, "charts/episodic_return")
     means = np.convolve([x.value for x in episodes], np.full(100, 0.01), "valid")
     goal = gym.spec(env_id).reward_threshold
-    return [(x.wall_time, x.step) for x, mean in zip(episodes[99:], means, strict=True) if mean >= goal]
+    solving = [x for x, mean in zip(episodes[99:], means, strict=True) if mean >= goal]
+    last = solving[0] if solving else episodes[-1]
+    return last.wall_time, last.step, bool(solving)
+
+
+def columns(name: str, launched: float, finish: Finish) -> dict[str, Any]:
+    moment, steps, solved = finish
+    outcome = "solved" if solved else "not solved"
+    return {f"{name}_seconds": round(moment - launched, 1), f"{name}_steps": steps, f"{name}_outcome": outcome}
 
 
 def time_to_solve(env_id: str, rounds: int, output: Path) -> None:
@@ -93,12 +102,10 @@ def time_to_solve(env_id: str, rounds: int, output: Path) -> None:
         with trained("ppo", env_id=task, preset="fast", total_timesteps=5000):  # it fills the compile cache
             pass
         for seed in range(1, rounds + 1):
-            rows.append({"task": task, "seed": seed})
-            for name in ("ours", "sb3"):
-                launched = time.time()
-                marks = solving_marks(task, seed) if name == "ours" else peer_marks("zoo", task, str(seed))
-                moment, step = marks[0] if marks else (math.inf, math.inf)
-                rows[-1] |= {f"{name}_seconds": round(moment - launched, 1), f"{name}_steps": step}
-            rows[-1]["share"] = round(rows[-1]["ours_seconds"] / rows[-1]["sb3_seconds"], 2)
+            ours = columns("ours", time.time(), our_solving(task, seed))
+            deadline = time.time() + PATIENCE * ours["ours_seconds"]
+            sb3 = columns("sb3", time.time(), ask_peer("zoo", task, json.dumps([seed, deadline])))
+            share = round(ours["ours_seconds"] / sb3["sb3_seconds"], 2)
+            rows.append({"task": task, "seed": seed, **ours, **sb3, "share": share})
             print(rows[-1], flush=True)
     write_table(rows, output / "speed_solving.csv", "Time to solve")

@@ -1,9 +1,9 @@
 """The peers of the scripts for discrete actions, each run as a process by discrete.py.
 
     python -m timing.discrete_peers sb3|sbx ppo|ppo_lstm|dqn SETTINGS_JSON    # with a script's flags
-    python -m timing.discrete_peers zoo ENV_ID SEED                           # with the RL Zoo's, until it is solved
+    python -m timing.discrete_peers zoo ENV_ID '[SEED, DEADLINE]'             # with the RL Zoo's, until it is solved
 
-The last line of output lists (unix time, transitions so far): for each iteration, or for the moment of solving.
+The last line of output is (unix time, transitions so far): for each iteration, or at the end with whether it is solved.
 """
 
 import importlib
@@ -91,29 +91,29 @@ def dqn_model(library: str, args: SimpleNamespace) -> Any:
     )
 
 
-def solve(env_id: str, seed: int) -> list[tuple[float, int]]:
-    """Empty if the mean of the last 100 training episodes never reaches Gymnasium's threshold."""
+def solve(env_id: str, seed: int, deadline: float) -> tuple[float, int, bool]:
+    """Train until the mean of the last 100 training episodes reaches Gymnasium's threshold, or time is up."""
     settings = dict(ZOO[env_id])
     envs = make_vec_env(env_id, settings.pop("envs"), seed)
     steps = settings.pop("steps")
     goal: Any = gym.spec(env_id).reward_threshold
     model: Any = PPO("MlpPolicy", envs, seed=seed, device="cpu", **settings)
-    marks = []
 
-    def unsolved(peer_locals: dict[str, Any], peer_globals: dict[str, Any]) -> bool:
+    def solved() -> bool:
         episodes = model.ep_info_buffer
-        if peer_locals["dones"].any() and len(episodes) == 100 and statistics.fmean(x["r"] for x in episodes) >= goal:
-            marks.append((time.time(), model.num_timesteps))
-        return not marks
+        return len(episodes) == 100 and statistics.fmean(x["r"] for x in episodes) >= goal
 
-    model.learn(steps, callback=unsolved)
-    return marks
+    def go_on(peer_locals: dict[str, Any], peer_globals: dict[str, Any]) -> bool:
+        return time.time() < deadline and not (peer_locals["dones"].any() and solved())
+
+    model.learn(steps, callback=go_on)
+    return time.time(), model.num_timesteps, solved()
 
 
-def main(library: str, name: str, settings: str) -> list[tuple[float, int]]:
+def main(library: str, name: str, settings: str) -> Any:
     torch.set_num_threads(1)  # products this small gain nothing from threads
     if library == "zoo":
-        return solve(name, int(settings))
+        return solve(name, *json.loads(settings))
     from timing.peers import timed_learning
 
     args = SimpleNamespace(**json.loads(settings))
