@@ -199,6 +199,14 @@ def playground(results: Results) -> Table:
     return [*table, ["SLM-Lab's PPO: training return after 65M to 100M steps", *published]]
 
 
+def tuned(results: Results) -> Table:
+    table = [["Settings", "Training score, seeds 1, 2, 3", "Evaluation"]]
+    for name, title in (("fresh-4", "The winner"), ("fresh-0", "`--preset fast`")):
+        scores = (results.final(name, "dm_control/hopper-stand-v0", key) for key in ("train_return", "eval_return"))
+        table.append([title, *map(each, scores)])
+    return table
+
+
 def gait(scores: dict[str, Any], prefix: str = "eval_") -> list[str]:
     keys = "eval_return", f"{prefix}tracking_share", f"{prefix}fall_rate"
     return [format(float(scores[key]), form) for key, form in zip(keys, (".1f", ".2f", ".0%"), strict=True)]
@@ -278,6 +286,6 @@ def presets(results: Results) -> Table:
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
     makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
-    makers += [flashsac, locomotion, robots, bands, presets]
+    makers += [flashsac, tuned, locomotion, robots, bands, presets]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers}
