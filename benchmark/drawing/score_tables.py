@@ -40,7 +40,11 @@ class Results:
     def tasks(self, name: str) -> list[str]:
         return sorted({run.config["env_id"] for run in self.all_runs if run.config["exp_name"] == name})
 
-    def final(self, name: str, env_id: str, key: str = "train_return") -> np.ndarray:
+    def trained(self, name: str, env_id: str) -> np.ndarray:
+        """The training score of each seed, as rlops and the tuner give it."""
+        return np.array([run.load(DEFAULT_METRIC, "global_step").score() for run in self.runs(name, env_id)])
+
+    def final(self, name: str, env_id: str, key: str) -> np.ndarray:
         """A value of result.json, for each seed."""
         return np.array([run.result[key] for run in self.runs(name, env_id)])
 
@@ -86,7 +90,7 @@ def flashsac(results: Results) -> Table:
 def ppo(results: Results) -> Table:
     table = [["Task", "Mean ± std", "Seeds 1, 2, 3", "CleanRL's published score"]]
     for env_id in ("HalfCheetah-v4", "dm_control/cheetah-run-v0"):
-        scores = results.final(PPO, env_id)
+        scores = results.trained(PPO, env_id)
         table.append(
             [short(env_id), spread(scores), each(scores), each(results.published(PPO, env_id, "1000000"), " ± ")]
         )
@@ -112,7 +116,7 @@ def rpo_walker(results: Results) -> Table:
 
 def rpo_against_ppo(results: Results) -> Table:
     table = [["Task", "PPO, 2M", "RPO, 2M", "Published PPO, 1M", "Published PPO, 8M", "Published RPO, 8M"]]
-    ours = [np.transpose([results.final(name, env_id) for env_id in SIX_IDS]) for name in ("ppo_fast", "rpo_fast")]
+    ours = [np.transpose([results.trained(name, env_id) for env_id in SIX_IDS]) for name in ("ppo_fast", "rpo_fast")]
     keys = ((PPO, "1000000", ""), (PPO, "8000000", ""), (RPO, "8000000", "0.5"))
     theirs = [np.array([results.published(script, env_id, *rest) for env_id in SIX_IDS]) for script, *rest in keys]
     for i, task in enumerate(SIX):
@@ -202,8 +206,8 @@ def playground(results: Results) -> Table:
 def tuned(results: Results) -> Table:
     table = [["Settings", "Training score, seeds 1, 2, 3", "Evaluation"]]
     for name, title in (("fresh-4", "The winner"), ("fresh-0", "`--preset fast`")):
-        scores = (results.final(name, "dm_control/hopper-stand-v0", key) for key in ("train_return", "eval_return"))
-        table.append([title, *map(each, scores)])
+        env_id = "dm_control/hopper-stand-v0"
+        table.append([title, each(results.trained(name, env_id)), each(results.final(name, env_id, "eval_return"))])
     return table
 
 
@@ -240,7 +244,7 @@ def discrete_published(results: Results) -> Table:
         table.append([f"`{script}.py`"])
         for env_id in ("CartPole-v1", "Acrobot-v1"):
             published = results.published(script, env_id, "500000")
-            table[-1] += [spread(results.final(script, env_id)), each(published, " ± ")]
+            table[-1] += [spread(results.trained(script, env_id)), each(published, " ± ")]
     return table
 
 

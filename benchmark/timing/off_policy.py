@@ -65,7 +65,7 @@ def flops_per_step(script: Any, args: Any) -> float:
 def memory(name: str, env_id: str) -> dict[str, int]:
     """Peak memory of runs that fill a small and a large buffer, then take some updates and save."""
     row: dict[str, int] = {}
-    for size, steps in (("small", 2000), ("small", 2000), ("large", 300_000)):  # the first fills the compile cache
+    for size, steps in [("small", 2000), ("large", 300_000)] * 2:  # compiling takes memory, so the second round counts
         flags = [f"--learning-starts={steps - 100}", f"--total-timesteps={steps}"]
         _, peak, replay = run_script(name, env_id, *flags, *["--preset=fast"] * name.startswith("flashsac"))
         row |= {f"{size}_replay_mb": round(replay), f"{size}_peak_mb": round(peak)}

@@ -45,16 +45,20 @@ def test_the_episodes_of_cleanrls_final_evaluation_are_all_averaged(runs):
     assert compare(f"--filters 'a?metric={EVALUATION}&cl=a'") == ({("a", "E-v0"): [4.5]}, "")
 
 
-def test_rlops_and_the_docs_agree_on_every_committed_run():
-    """The docs' tables show result.json's figures."""
+def test_every_committed_curve_gives_its_runs_result():
+    """result.json has the last 100 episodes. rlops takes fewer only if they reach back before the last quarter."""
     checked = 0
     for path in RESULTS.glob("*__*.csv"):
         for (_, metric), (run, series) in results_csv._read(path).items():
             assert not series.notes
             series.evaluations = metric == EVALUATION
-            if metric in (TRAINING, EVALUATION):
-                assert series.score() == approx(run.result["eval_return" if series.evaluations else "train_return"])
-                checked += 1
+            if series.evaluations:
+                assert series.score() == approx(run.result["eval_return"]), path.name
+            elif metric == TRAINING:
+                assert series.score(100) == approx(run.result["train_return"]), path.name
+                short = series.steps[-100:][0] <= 0.75 * series.steps[-1]
+                assert short or series.score() == approx(run.result["train_return"]), path.name
+            checked += metric in (TRAINING, EVALUATION)
     assert checked > 80
 
 
