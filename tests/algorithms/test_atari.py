@@ -138,6 +138,7 @@ def test_each_game_is_logged_once_with_the_published_tags(finished):
     assert {"sticky_actions": 0, "time_limit": 10}.items() <= read_json(finished / "config.json").items()
 
 
+@pytest.mark.slow
 def test_filming_changes_nothing_and_the_video_is_in_colour(finished, tmp_path):
     done = python("-X", "importtime", atari.__file__, *argv(tmp_path, "--capture-video --eval-interval 16"))
     assert done.returncode == 0 and same_weights(only_run(tmp_path), finished)

@@ -70,7 +70,7 @@ def test_an_unknown_id_leaves_no_folder(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", quick_but("ppo_playground_jax", "flashsac_playground"))
+@pytest.mark.parametrize("name", quick_but(*(name for name in TINY if "playground" in name)))
 def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatch, capsys):
     copy, flags = shutil.copy(load(name).__file__, tmp_path / "my_idea.py"), argv(name, f"--runs-dir {tmp_path}/runs")
     killed = python("-c", KILLED_WHILE_SAVING, copy, *flags, CLEANRL_RUN_KEY="job", WANDB_TAGS="a,b")

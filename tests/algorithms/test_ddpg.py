@@ -251,6 +251,7 @@ def test_onnx_gives_the_actors_actions(tmp_path):
     np.testing.assert_allclose(actions, actor.act(obs), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_video(script, tmp_path):
     done = python(
         script.__file__, *tiny(script).argv(tmp_path, "--env-id Hopper-v5 --capture-video --max-episode-steps 5")

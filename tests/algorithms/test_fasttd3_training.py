@@ -35,6 +35,7 @@ def test_the_fast_preset_balances_the_pole(tmp_path, agent):
         assert read_json(folder / "result.json")["eval_return"] > 950
 
 
+@pytest.mark.slow
 def test_compiled_updates_match_eager(tmp_path):
     check_compiled_matches_eager(tmp_path, "", 5e-5)
 

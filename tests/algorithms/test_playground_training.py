@@ -32,6 +32,7 @@ def test_resuming_is_exact_and_evaluation_changes_nothing(script, tmp_path):
     assert (played["eval_return"], played["episodes"]) == (read_json(whole / "result.json")["eval_return"], 6)
 
 
+@pytest.mark.slow
 def test_the_compiled_envs_keep_the_last_observation_start_afresh_and_recover_from_nan():
     ppo_jax.jax_setup.set_up(args := tiny(ppo_jax).args())
     sim, steps = ppo_jax.MjxEnvs(ppo_jax.make_env(args, True), args, 4, ppo_jax.Restarts(0.25, False, 2), False), []

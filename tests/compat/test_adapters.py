@@ -139,6 +139,7 @@ def test_playground_in_torch(name, flags, tmp_path):
     assert played[0].mean().item() == score(folder) and np.isfinite(list(learner.read_metrics().values())).all()
 
 
+@pytest.mark.slow
 def test_playground_in_jax(tmp_path):
     script, args, folder = set_up("ppo_playground_jax", tmp_path, "--eval-episodes 4")
     devices = script.prepare(args)

@@ -35,6 +35,7 @@ def test_each_recipe_changes_what_is_learnt(index, copy_of, tmp_path):
     assert distance(edited.train(tmp_path), plain) > 1e-4
 
 
+@pytest.mark.slow
 def test_all_four_work_compiled_and_survive_resuming(copy_of, tmp_path, capsys):
     script = copy_of(NAME, *(edit for recipe in RECIPES for edit in edits(recipe)))
     eager = Launcher(script, FAST).train(tmp_path, "--no-compile")

@@ -52,6 +52,7 @@ def test_the_third_video_shows_motion_and_filming_changes_nothing(tmp_path, task
     assert scalars(filmed, "eval/episodic_return") == scalars(plain, "eval/episodic_return")
 
 
+@pytest.mark.slow
 def test_evaluate_films_every_episode(tmp_path):
     folder = train(rpo, tmp_path, "--env-id Hopper-v5 --max-episode-steps 20")
     done = python(rpo.__file__, "--evaluate", folder, "--eval-episodes", 3, "--capture-video")
