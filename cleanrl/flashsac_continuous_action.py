@@ -605,7 +605,13 @@ FAST = {
     "learning_rate_end": 1e-4,
     "full_actor_schedule": True,
 }
-FAST_LONG = {"critic_hidden_dim": 256, "actor_hidden_dim": 128, "learning_rate_peak": 1e-3}  # from 2M transitions on
+FAST_LONG = {  # from 2M transitions on
+    "gamma": 0.99,
+    "n_step": 5,
+    "actor_hidden_dim": 128,
+    "critic_hidden_dim": 256,
+    "learning_rate_peak": 1e-3,
+}
 # Short episodes hide late rewards, so they are only for the tasks on which they were tried.
 SHORT_ENV_TASKS = "walker-run|hopper-stand|humanoid-walk|HalfCheetah"
 
