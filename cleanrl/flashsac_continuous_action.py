@@ -382,10 +382,11 @@ class ReplayBuffer(Ring):
 @compiled(graph=False)
 def make_batch(columns: dict[str, Tensor], slots: Tensor, envs: Tensor, scaler: RewardScaler, args: Args) -> Batch:
     """The n-step transitions that start at these places. Each stops at its episode's end."""
+    size = len(columns["ended"])
     offsets = torch.arange(args.n_step, device=slots.device)
-    window = (slots[:, None] + offsets) % len(columns["ended"])  # [sample, n]
+    window = (slots[:, None] + offsets) % size  # [sample, n]
     last_offset = torch.where(columns["ended"][window, envs[:, None]], offsets, args.n_step - 1).amin(1)
-    last = (slots + last_offset) % len(columns["ended"])
+    last = (slots + last_offset) % size
     rewards = torch.where(offsets <= last_offset[:, None], columns["rewards"][window, envs[:, None]], 0)
     rewards = (args.gamma**offsets * rewards).sum(1)
     return Batch(
@@ -572,9 +573,10 @@ def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
-    policy = load_policy(str(args.evaluate), args).to(device)
+    folder = str(args.evaluate)
+    policy = load_policy(folder, args).to(device)
     if args.export_onnx:
-        export_onnx(policy, Path(str(args.evaluate)))
+        export_onnx(policy, Path(folder))
     return score(policy, args, evaluation.videos(args)).summary()
 
 

@@ -86,7 +86,9 @@ def learning_curves(comparison: Comparison, by_time: bool, options: Any) -> Figu
         _x_axis(axis, by_time, options)
         if position % options.ncols == 0:
             axis.set_ylabel(options.ylabel)
-    figure.supxlabel("Mean ± sample standard deviation over seeds", fontsize=8, color="#555555")
+    several = any(len(cell.runs) > 1 for cell in comparison.cells.values())
+    caption = "Mean ± sample standard deviation over seeds" if several else "One seed each"
+    figure.supxlabel(caption, fontsize=8, color="#555555")
     _legend(figure, [experiment.label for experiment in comparison.experiments], options.ncols_legend)
     return figure
 

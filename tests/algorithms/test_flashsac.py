@@ -192,3 +192,16 @@ def test_it_learns_and_exports(tmp_path):
     flags += " --gamma 0 --actor-hidden-dim 16 --critic-hidden-dim 32 --learning-rate-peak 1e-2 --checkpoint-interval 0"
     folder = TINY.train(tmp_path, f"{flags} --export-onnx")
     assert read_json(folder / "result.json")["eval_return"] > -1.5 and (folder / "policy.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--env-id Pendulum-v1", (128, 0.98, 3, 0)),
+        ("--env-id dm_control/humanoid-walk-v0 --total-timesteps 2e6", (256, 0.99, 5, 0.5)),
+        ("--env-id Pendulum-v1 --total-timesteps 2e6 --gamma 0.9", (256, 0.9, 5, 0)),
+    ],
+)
+def test_the_fast_preset_follows_the_budget_and_the_task(flags, expected):
+    args = flashsac.parse_args(f"--preset fast {flags}".split())
+    assert (args.critic_hidden_dim, args.gamma, args.n_step, args.short_envs) == expected

@@ -49,6 +49,7 @@ def test_the_flat_form_in_a_process_with_hostile_names(runs):
     assert table("result_table.csv") == [["", f"'{name}"], ["Hopper-v4", "5.00 ± 0.00 (n=1)"]]
     page = Path("figs/compare.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and Path("figs/compare.pdf").exists()
+    assert "One seed each" in Path("figs/compare.svg").read_text()
     assert len(re.findall(r"(?<!\\)\|", Path("result_table.md").read_text().splitlines()[0])) == 3
 
 
