@@ -10,6 +10,7 @@ from pathlib import Path
 
 from drawing import gpu_tables, score_tables, speed_tables
 from drawing.reference import reference
+from drawing.score_tables import RACERS
 from drawing.task_table import task_table
 
 from cleanrl_utils import cli, storage
@@ -19,7 +20,9 @@ MARKED = re.compile(r"<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*")
 FIGURES = {  # the file in docs/, and its arguments to rlops
     "ddpg.png": ["--filters", "ddpg_continuous_action", "ddpg_jax"],
     "rpo.png": ["--filters", "ppo_fast?cl=PPO", "rpo_fast?cl=RPO", "--ncols", "3", "--rolling", "500"],
+    "race.png": ["--filters", *(f"race_{name}?cl={label}" for name, label in RACERS.items()), "--rolling", "300"],
 }
+BY_TIME = {"race.png"}
 
 
 @dataclass
@@ -53,7 +56,7 @@ def draw_figures(root: Path) -> None:
 
     for name, arguments in FIGURES.items():
         chosen, experiments = options.parse(["--runs-dir", str(root / "benchmark/results"), *arguments])
-        figure = figures.learning_curves(compare(chosen, experiments), False, chosen)
+        figure = figures.learning_curves(compare(chosen, experiments), name in BY_TIME, chosen)
         with storage.replacing(root / "docs" / name) as file:
             figure.savefig(file, format="png")
 

@@ -15,6 +15,7 @@ from cleanrl_utils.rlops.model import DEFAULT_METRIC, Run
 Table = list[list[str]]
 PPO, RPO, WALKER = "ppo_continuous_action", "rpo_continuous_action", "dm_control/walker-run-v0"
 EVALUATION = "eval/episodic_return"
+RACERS = {"flashsac": "FlashSAC", "fasttd3": "FastTD3", "rpo": "RPO", "sbx_sac": "SBX's SAC"}
 SIX = ("cartpole-swingup", "pendulum-swingup", "finger-spin", "cheetah-run", "hopper-stand", "walker-walk")
 SIX_IDS = [f"dm_control/{task}-v0" for task in SIX]
 
@@ -84,6 +85,16 @@ def flashsac(results: Results) -> Table:
             results.final("flashsac_fast", env_id, x) for x in ("steps", "eval_return", "seconds")
         )
         table.append([short(env_id), f"{steps.max():,}", each(scores), each(seconds / 60)])
+    return table
+
+
+def race(results: Results) -> Table:
+    table = [["Agent", "Transitions", "Minutes", "Minutes to 500", "Evaluation"]]
+    for name, title in RACERS.items():
+        (run,) = results.runs(f"race_{name}", WALKER)
+        minutes = each([run.result["seconds"] / 60]), each([seconds_to(500, run, 10) / 60])
+        cells = [title, f"{run.result['steps']:,}", *minutes, each([run.result["eval_return"]])]
+        table.append([cell.replace("nan", "not reached") for cell in cells])
     return table
 
 
@@ -228,12 +239,13 @@ def locomotion(results: Results) -> Table:
 
 
 def robots(results: Results) -> Table:
-    table = [["Task", "Transitions", "Return, tracking, falls", "Standing still", "SLM-Lab's PPO"]]
+    table = [["Task", "Transitions", "Minutes", "Return, tracking, falls", "Standing still", "SLM-Lab's PPO"]]
     standing = {row["task"]: row for row in read_rows(results.folder / "standing.csv")}
     for task in results.tasks("ppo_locomotion"):
         result = results.runs("ppo_locomotion", task)[0].result
         still = gait(standing[task], prefix="")
-        table.append([task, f"{result['steps'] / 1e6:.0f}M", ", ".join(gait(result)), ", ".join(still)])
+        cost = f"{result['steps'] / 1e6:.0f}M", f"{result['seconds'] / 60:.0f}"
+        table.append([task, *cost, ", ".join(gait(result)), ", ".join(still)])
         table[-1].append(f"{results.published('slm_lab_ppo', task, steps='')[0]:.1f}")
     return table
 
@@ -290,6 +302,6 @@ def presets(results: Results) -> Table:
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
     makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
-    makers += [flashsac, tuned, locomotion, robots, bands, presets]
+    makers += [flashsac, race, tuned, locomotion, robots, bands, presets]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers}
