@@ -433,9 +433,9 @@ class Explorer(nn.Module):
 
     def choose(self, policy: Policy, learning: bool) -> Tensor:
         due = self.steps_to_hold == 0
-        self.noise.copy_(torch.where(due[:, None], torch.randn_like(self.noise), self.noise))
+        self.noise = torch.where(due[:, None], torch.randn_like(self.noise), self.noise)
         lengths = hold_lengths(torch.rand_like(self.returns), self.args)
-        self.steps_to_hold.copy_(torch.where(due, lengths, self.steps_to_hold) - 1)
+        self.steps_to_hold = torch.where(due, lengths, self.steps_to_hold) - 1
         self.actions = act(policy.actor, self.obs, self.noise) if learning else 2 * torch.rand_like(self.noise) - 1
         return policy.stretch(self.actions)
 
@@ -446,9 +446,9 @@ class Explorer(nn.Module):
             obs=self.obs, actions=self.actions, rewards=rewards, terminated=terminated, ended=ended, next_obs=next_obs
         )
         self.obs = obs
-        returns = self.args.gamma * self.returns + rewards
-        self.scaler.update(returns)
-        self.returns.copy_(torch.where(ended, 0, returns))
+        self.returns = self.args.gamma * self.returns + rewards
+        self.scaler.update(self.returns)
+        self.returns.masked_fill_(ended, 0)
         self.steps_to_hold.masked_fill_(ended, 0)
 
 
@@ -607,13 +607,7 @@ FAST = {
     "learning_rate_end": 1e-4,
     "full_actor_schedule": True,
 }
-FAST_LONG = {  # from 2M transitions on
-    "gamma": 0.99,
-    "n_step": 5,
-    "actor_hidden_dim": 128,
-    "critic_hidden_dim": 256,
-    "learning_rate_peak": 1e-3,
-}
+FAST_LONG = {"actor_hidden_dim": 128, "critic_hidden_dim": 256, "learning_rate_peak": 1e-3}  # from 2M transitions on
 # Short episodes hide late rewards, so they are only for the tasks on which they were tried.
 SHORT_ENV_TASKS = "walker-run|hopper-stand|humanoid-walk|HalfCheetah"
 
@@ -623,6 +617,8 @@ def presets(args: Args) -> cli.Presets:
     fast = FAST | (FAST_LONG if args.total_timesteps >= 2_000_000 else {})
     if re.search(SHORT_ENV_TASKS, args.env_id):
         fast["short_envs"] = 0.5
+    if "humanoid" in args.env_id:  # getting up pays late
+        fast |= {"gamma": 0.99, "n_step": 5}
     return {"preset fast": fast} if args.preset == "fast" else {}
 
 

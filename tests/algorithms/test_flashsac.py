@@ -199,7 +199,8 @@ def test_it_learns_and_exports(tmp_path):
     [
         ("--env-id Pendulum-v1", (128, 0.98, 3, 0)),
         ("--env-id dm_control/humanoid-walk-v0 --total-timesteps 2e6", (256, 0.99, 5, 0.5)),
-        ("--env-id Pendulum-v1 --total-timesteps 2e6 --gamma 0.9", (256, 0.9, 5, 0)),
+        ("--env-id dm_control/humanoid-stand-v0 --gamma 0.9", (128, 0.9, 5, 0)),
+        ("--env-id HalfCheetah-v4 --total-timesteps 2e6", (256, 0.98, 3, 0.5)),
     ],
 )
 def test_the_fast_preset_follows_the_budget_and_the_task(flags, expected):
