@@ -8,9 +8,9 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from drawing import gpu_tables, score_tables, speed_tables
+from drawing import gpu_tables, score_tables, speed_tables, suite_tables
 from drawing.reference import reference
-from drawing.score_tables import RACERS
+from drawing.score_tables import RACERS, SIX_IDS
 from drawing.task_table import task_table
 
 from cleanrl_utils import cli, storage
@@ -19,7 +19,11 @@ from cleanrl_utils.errors import require, require_extra, short_errors
 MARKED = re.compile(r"<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*")
 FIGURES = {  # the file in docs/, and its arguments to rlops
     "ddpg.png": ["--filters", "ddpg_continuous_action", "ddpg_jax"],
-    "rpo.png": ["--filters", "ppo_fast?cl=PPO", "rpo_fast?cl=RPO", "--ncols", "3", "--rolling", "500"],
+    "rpo.png": [
+        *("--filters", "ppo_fast?cl=PPO", "rpo_fast?cl=RPO"),
+        *("--env-ids", *SIX_IDS),
+        *("--ncols", "3", "--rolling", "500"),
+    ],
     "race.png": ["--filters", *(f"race_{name}?cl={label}" for name, label in RACERS.items()), "--rolling", "300"],
 }
 BY_TIME = {"race.png"}
@@ -39,7 +43,7 @@ def markdown(table: list[list[str]]) -> str:
 def pages(root: Path) -> dict[Path, str]:
     """Each page as it should be."""
     made = score_tables.tables(root / "benchmark/results") | speed_tables.tables(root / "benchmark/results")
-    made |= gpu_tables.tables(root)
+    made |= suite_tables.tables(root / "benchmark/results") | gpu_tables.tables(root)
     tables = {name: markdown(table) for name, table in made.items()} | {"playground_tasks": task_table()}
     texts = {path: path.read_text() for path in [root / "README.md", *sorted(root.glob("docs/*.md"))]}
     odd = {name for text in texts.values() for name in MARKED.findall(text)} ^ tables.keys()

@@ -7,7 +7,7 @@ status=0
 launch() { python -m cleanrl_utils.benchmark --workers "$(nproc)" "$@" || { status=$?; ((status < 128)) || exit $status; }; }
 
 for name in ppo rpo; do
-    launch --command "python cleanrl/${name}_continuous_action.py --preset fast --total-timesteps 2e6 --exp-name ${name}_fast" \
+    launch --command "python cleanrl/${name}_continuous_action.py --preset fast --total-timesteps 2000000 --exp-name ${name}_fast" \
         --env-ids dm_control/{cartpole-swingup,pendulum-swingup,finger-spin,cheetah-run,hopper-stand,walker-walk}-v0 "$@"
 done
 exit $status

@@ -169,6 +169,16 @@ def ddpg_fast(results: Results) -> Table:
     return table
 
 
+def against_sb3(results: Results) -> Table:
+    table = [["Algorithm", "Ours (seeds 1, 2, 3)", "Stable-Baselines3", "p that ours is worse"]]
+    for name in ("sac", "td3"):
+        pair = f"{name}_small", f"sb3_{name}_small"
+        ours, theirs = (results.final(x, "HalfCheetah-v4", "eval_return") for x in pair)
+        scores = [f"{spread(x)} ({each(x)})" for x in (ours, theirs)]
+        table.append([name.upper(), *scores, f"{stats.p_worse(ours, theirs):.2f}"])
+    return table
+
+
 def fasttd3(results: Results) -> Table:
     table = [["Task", "Agent", "Seeds 1, 2, 3", "Minutes a run"]]
     plain = [("fasttd3_playground", task) for task in ("CartpoleBalance", "CheetahRun", "Go1JoystickFlatTerrain")]
@@ -302,6 +312,6 @@ def presets(results: Results) -> Table:
 def tables(folder: Path) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
     makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
-    makers += [flashsac, race, tuned, locomotion, robots, bands, presets]
+    makers += [against_sb3, flashsac, race, tuned, locomotion, robots, bands, presets]
     results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers}

@@ -4,6 +4,7 @@ import importlib
 import re
 import shutil
 
+import numpy as np
 import pytest
 from helpers import ROOT, python
 from scripts import TINY
@@ -61,3 +62,10 @@ def test_a_missing_result_is_named(redraw, checkout):
     (checkout / "benchmark/results/ddpg_jax__HalfCheetah-v4.csv").unlink()
     with pytest.raises(UserError, match="ddpg_jax on HalfCheetah-v4"):
         redraw.main(redraw.Args(checkout))
+
+
+def test_a_suites_chance_of_improvement_pairs_the_tasks(redraw):
+    chance = redraw.suite_tables.chance_ahead
+    scores = np.array([1.0, 10, 100, 1000, 5])
+    assert chance(scores + 1, scores) == "1.00 (1.00–1.00)"
+    assert chance(scores + np.array([1, 1, 1, 0, -1]), scores).startswith("0.70 (0.3")  # a tie counts as half
