@@ -438,9 +438,9 @@ class Explorer(nn.Module):
 
     def choose(self, policy: Policy, learning: bool) -> Tensor:
         due = self.steps_to_hold == 0
-        self.noise = torch.where(due[:, None], torch.randn_like(self.noise), self.noise)
+        self.noise.copy_(torch.where(due[:, None], torch.randn_like(self.noise), self.noise))
         lengths = hold_lengths(torch.rand_like(self.returns), self.args)
-        self.steps_to_hold = torch.where(due, lengths, self.steps_to_hold) - 1
+        self.steps_to_hold.add_(due * lengths - 1)  # the envs that are due count down afresh
         self.actions = act(policy.actor, self.obs, self.noise) if learning else 2 * torch.rand_like(self.noise) - 1
         return self.actions
 
@@ -451,9 +451,9 @@ class Explorer(nn.Module):
             obs=self.obs, actions=self.actions, rewards=rewards, terminated=terminated, ended=ended, next_obs=next_obs
         )
         self.obs = obs
-        self.returns = self.args.gamma * self.returns + rewards
-        self.scaler.update(self.returns)
-        self.returns.masked_fill_(ended, 0)
+        returns = self.args.gamma * self.returns + rewards
+        self.scaler.update(returns)
+        self.returns.copy_(torch.where(ended, 0, returns))
         self.steps_to_hold.masked_fill_(ended, 0)
 
 
