@@ -447,7 +447,7 @@ def presets(args: Args) -> cli.Presets:
     task = args.env_id.removeprefix("dm_control/").split("-v")[0]
     if args.preset == "fast":
         chosen["preset fast"] = FAST | ({"short_envs": 0.75} if task in SHORT_ENV_TASKS else {})
-        chosen["preset fast"] |= FAST_SWINGUP if task == "cartpole-swingup" else {}
+        chosen["preset fast"] |= FAST_SWINGUP if task.startswith("cartpole-swingup") else {}
     if task in SMALL_ALPHA_TASKS:
         chosen[f"task {task}"] = {"rpo_alpha": 0.01}
     return chosen
