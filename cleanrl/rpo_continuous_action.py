@@ -434,10 +434,10 @@ FAST = {
     "clip_vloss": False,
     "rpo_alpha": 0.4,
 }
-# Short envs practise starts, and ruin a task that pays late. They are for the dm_control tasks that they were tried on.
-SHORT_ENV_TASKS = ("walker-run", "walker-walk", "cheetah-run", "finger-spin", "hopper-stand", "pendulum-swingup")
+# Short envs practise starts, and ruin a task that pays late. They are for these domains of dm_control.
+SHORT_ENV_TASKS = tuple(f"dm_control/{domain}-" for domain in ("walker", "cheetah", "finger", "hopper", "pendulum"))
 FAST_SWINGUP = {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01}
-_FAST_SPARSE = {"gamma": 0.99, "ent_coef": 0.01}  # at a lower learning rate, it may never find a reward
+_FAST_SPARSE = {"gamma": 0.99, "ent_coef": 0.01}
 # The published runs of these Gymnasium tasks use an alpha of 0.01. With 0.5 the first four do not learn at all.
 SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "HalfCheetah", "Hopper", "Swimmer")
 
@@ -447,7 +447,7 @@ def presets(args: Args) -> cli.Presets:
     chosen: dict[str, dict[str, Any]] = {}
     task = args.env_id.removeprefix("dm_control/").split("-v")[0]
     if args.preset == "fast":
-        chosen["preset fast"] = FAST | ({"short_envs": 0.75} if task in SHORT_ENV_TASKS else {})
+        chosen["preset fast"] = FAST | ({"short_envs": 0.75} if args.env_id.startswith(SHORT_ENV_TASKS) else {})
         chosen["preset fast"] |= FAST_SWINGUP if task == "cartpole-swingup" else {}
         chosen["preset fast"] |= _FAST_SPARSE if task == "cartpole-swingup_sparse" else {}
     if task in SMALL_ALPHA_TASKS:
