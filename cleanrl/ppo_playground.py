@@ -570,6 +570,12 @@ FAST = {
     "checkpoint_interval": 1_000_000,
 }
 FAST_DM_CONTROL = {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 2}  # unless the task has its own
+# These are decided in an episode's first seconds, so most envs practise those.
+_EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
+_FAST_TASKS: dict[tuple[str, ...], dict[str, Any]] = {
+    _EARLY: {"short_envs": 0.75, "short_length": 50},
+    ("Pendulum",): {"entropy_cost": 0.01},
+}
 # SLM-Lab's specs, at 96be393. Each replaces the task's settings.
 SLM_LAB = budget(100) | {"recipe": "slm_lab", "reward_scaling": 1.0, "clipping_epsilon": 0.2, "max_grad_norm": 1.0}
 CONTROL = SLM_LAB | sizes(envs=2048, unroll=30, batch=4096, epochs=16) | networks([64] * 2, [256] * 3)
@@ -593,15 +599,20 @@ SPECS: dict[str, dict[str, Any]] = {
 }
 
 
+def _for_task(table: dict[tuple[str, ...], dict[str, Any]], task: str) -> dict[str, Any]:
+    return {name: x for starts, values in table.items() if task.startswith(starts) for name, x in values.items()}
+
+
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     if args.preset in SPECS:
         return {f"preset {args.preset}": SPECS[args.preset]}
-    own = {name: x for starts, values in TASKS.items() if args.task.startswith(starts) for name, x in values.items()}
+    own = _for_task(TASKS, args.task)
     chosen = {f"task {args.task}": own} if own else {}
     if args.preset == "fast":
         control = {} if args.task.startswith(LOCOMOTION + MANIPULATION) else FAST_DM_CONTROL
         chosen["preset fast"] = FAST | {name: x for name, x in control.items() if name not in own}
+        chosen["preset fast"] |= _for_task(_FAST_TASKS, args.task)
     return chosen
 
 

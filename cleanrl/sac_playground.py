@@ -435,12 +435,17 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 FAST_DM_CONTROL = {"action_repeat": 4, "gamma": 0.98}
+# These are decided in an episode's first seconds, so most envs practise those.
+_EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    control = args.preset == "fast" and not args.task.startswith(LOCOMOTION + MANIPULATION)
-    return {f"preset {args.preset}": PRESETS[args.preset] | (FAST_DM_CONTROL if control else {})} if args.preset else {}
+    values = dict(PRESETS[args.preset]) if args.preset else {}
+    if args.preset == "fast" and not args.task.startswith(LOCOMOTION + MANIPULATION):
+        values |= FAST_DM_CONTROL
+        values |= {"short_envs": 0.75, "short_length": 25} if args.task.startswith(_EARLY) else {}
+    return {f"preset {args.preset}": values} if values else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
