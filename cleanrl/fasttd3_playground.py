@@ -662,6 +662,8 @@ FAST_TASKS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("Go1JoystickFlatTerrain", "Go1JoystickRoughTerrain"), FAST_GO1),
 }
 FAST_PLAIN = {"CartpoleBalance": {"total_timesteps": 12_000, "short_envs": 0.75}}  # it must see the pole upright often
+# These are decided in an episode's first seconds, so most envs practise those.
+_EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
 
 
 def presets(args: Args) -> cli.Presets:
@@ -671,6 +673,7 @@ def presets(args: Args) -> cli.Presets:
         own_support = "v_max" in TASKS.get(args.task, {})  # if not, rewards are scaled to fit the default one
         chosen["preset fast"] = FAST | FAST_TASKS.get(args.task, {}) | {"reward_normalization": not own_support}
         chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else FAST_PLAIN.get(args.task, {})
+        chosen["preset fast"] |= {"short_envs": 0.75} if args.task.startswith(_EARLY) else {}
     return chosen
 
 
