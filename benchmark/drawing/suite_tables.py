@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from cleanrl_utils.rlops import stats
 from drawing.score_tables import PPO, RPO, Results, Table, each, short
 
 OURS = ("ppo_fast", "rpo_fast")
+ON_PLAYGROUND = {"PPO": "ppo_playground_jax_fast", "SAC": "sac_playground_fast", "FastTD3": "fasttd3_playground"}
 
 
 def dm_control_scores(results: Results) -> dict[str, list[float]]:
@@ -35,11 +37,14 @@ def chance_ahead(first: np.ndarray, second: np.ndarray) -> str:
     return over_tasks(stats.AGGREGATES["Mean"], wins, ".2f")
 
 
+def costs(result: dict[str, Any]) -> list[str]:
+    return [f"{result['steps'] / 1e6:.1f}M", f"{result['seconds'] / 60:.0f}"]
+
+
 def dm_control(results: Results) -> Table:
     table = [["Task", "Steps", "Minutes", "PPO", "RPO", "Published PPO, 8M", "Published RPO, 8M"]]
     for env_id, scores in dm_control_scores(results).items():
-        result = results.runs("rpo_fast", env_id)[0].result
-        cost = f"{result['steps'] / 1e6:.1f}M", f"{result['seconds'] / 60:.0f}"
+        cost = costs(results.runs("rpo_fast", env_id)[0].result)
         table.append([short(env_id), *cost, *(each([x]) for x in scores)])
     return table
 
@@ -54,6 +59,30 @@ def dm_control_summary(results: Results) -> Table:
     ]
 
 
+def playground_ppo(results: Results) -> Table:
+    name = ON_PLAYGROUND["PPO"]
+    table = [["Task", "Transitions", "Minutes", "Training", "Evaluation", "SLM-Lab's training"]]
+    close = []
+    for task in results.tasks(name):
+        result = results.runs(name, task)[0].result
+        (theirs,) = results.published("slm_lab_ppo", task, steps="")
+        ours = result["train_return"], result["eval_return"]
+        close.append([score >= 0.9 * theirs for score in ours])
+        cells = [f"**{each([score])}**" if near else each([score]) for score, near in zip(ours, close[-1], strict=True)]
+        table.append([task, *costs(result), *cells, each([theirs])])
+    counts = (f"{count} of {len(close)}" for count in np.sum(close, axis=0))
+    return [*table, ["At least 90% of SLM-Lab's", "", "", *counts, ""]]
+
+
+def playground_agents(results: Results) -> Table:
+    table = [["Task", *ON_PLAYGROUND]]
+    for task in sorted(set.intersection(*(set(results.tasks(name)) for name in ON_PLAYGROUND.values()))):
+        runs = (results.runs(name, task)[0].result for name in ON_PLAYGROUND.values())
+        table.append([task, *(f"{each([run['eval_return']])} ({run['seconds'] / 60:.0f})" for run in runs)])
+    return table
+
+
 def tables(folder: Path) -> dict[str, Table]:
     results = Results(folder)
-    return {maker.__name__: maker(results) for maker in (dm_control, dm_control_summary)}
+    makers = dm_control, dm_control_summary, playground_ppo, playground_agents
+    return {maker.__name__: maker(results) for maker in makers}

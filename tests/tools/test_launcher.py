@@ -207,7 +207,10 @@ def test_the_published_experiments_list_runs_that_the_scripts_accept(name, scrip
         by_path[ROOT / path].parse_args(flags).check()
 
 
-@pytest.mark.parametrize(("name", "count"), [("discrete", 3 * (9 + 6)), ("locomotion", 3 * 4), ("dm_control", 2 * 38)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [("discrete", 3 * (9 + 6)), ("locomotion", 3 * 4), ("dm_control", 2 * 38), ("playground_fast", 25 + 2 * 8)],
+)
 def test_the_other_experiments_do_too(name, count):
     env = user_env(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     line = ["bash", f"benchmark/{name}.sh", "--workers", "0", "--no-auto-tag"]

@@ -80,6 +80,14 @@ def test_cartpole_swingup_has_fast_values_of_its_own(script, flags, expected):
     assert (args.ent_coef, args.gamma) == expected and args.short_envs == 0
 
 
+@pytest.mark.parametrize(
+    ("task", "expected"), [("finger-turn_hard", (0.75, 0, 1e-3)), ("cartpole-swingup_sparse", (0, 0.01, 1e-3))]
+)
+def test_the_fast_preset_suits_the_kind_of_task(script, task, expected):
+    args = script.parse_args(["--env-id", f"dm_control/{task}-v0", "--preset", "fast"])
+    assert (args.short_envs, args.ent_coef, args.learning_rate) == expected
+
+
 def test_the_summary_shows_what_was_applied(capsys):
     args = rpo.parse_args(["--env-id", "Ant-v5", "--preset", "fast", "--num-envs", "1", "--no-stagger"])
     summary = capsys.readouterr().out
