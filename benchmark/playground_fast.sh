@@ -4,7 +4,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 mapfile -t tasks < <(sed -n 2,26p benchmark/playground_tasks.csv | cut -d, -f1)
-eight=(CartpoleBalance CartpoleSwingup CheetahRun FingerSpin PendulumSwingup PointMass ReacherEasy WalkerStand)
+eight=(BallInCup CartpoleSwingup CheetahRun FingerSpin PendulumSwingup PointMass ReacherEasy WalkerStand)
 status=0
 launch() { python -m cleanrl_utils.benchmark --workers "$(nproc)" "$@" || { status=$?; ((status < 128)) || exit $status; }; }
 

@@ -59,7 +59,7 @@ class Results:
 def each(values: np.ndarray | list[float], separator: str = ", ") -> str:
     """Whole numbers, unless all are small."""
     largest = max(map(abs, values), default=0)
-    decimals = 2 if largest < 2 else 1 if largest < 20 else 0
+    decimals = 0 if largest == 0 else 2 if largest < 2 else 1 if largest < 20 else 0
     return separator.join(f"{x:.{decimals}f}".replace("-", "−") for x in values)
 
 
