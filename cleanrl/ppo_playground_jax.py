@@ -508,6 +508,12 @@ _EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", 
 _FAST_TASKS: dict[tuple[str, ...], dict[str, Any]] = {
     _EARLY: {"short_envs": 0.75, "short_length": 50},
     ("Pendulum",): {"entropy_cost": 0.01},
+    ("Acrobot", "CartpoleSwingupSparse"): {  # only long pushes find their rewards
+        "action_repeat": 8,
+        "discounting": 0.99,
+        "entropy_cost": 0.02,
+        "learning_rate": 1e-3,
+    },
 }
 
 
