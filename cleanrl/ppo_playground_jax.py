@@ -442,13 +442,14 @@ def budget(millions: int, short_length: int | None = None) -> dict[str, Any]:
     return {"total_timesteps": millions * 1_000_000, **restarts}
 
 
+_ByTask = dict[tuple[str, ...], dict[str, Any]]
 LOCOMOTION = ("Apollo", "Barkour", "Berkeley", "G1", "Go1", "H1", "Op3", "Spot", "T1")
 MANIPULATION = ("Aero", "Aloha", "Leap", "Panda")
 WIDE = networks([512, 256, 128], [512, 256, 128]) | {"privileged_critic": True}
 GENTLE = {"clipping_epsilon": 0.2, "entropy_cost": 0.005}
 GRASPING = {"learning_rate": 1e-3, "entropy_cost": 0.02}
 # Playground 0.2.0's settings, by the start of a task's name; later entries win. The defaults are dm_control's.
-TASKS: dict[tuple[str, ...], dict[str, Any]] = {
+TASKS: _ByTask = {
     ("Acrobot", "Swimmer", "WalkerRun"): budget(100, short_length=960),
     ("BallInCup", "FingerSpin"): {"discounting": 0.95},
     ("Pendulum",): budget(15) | {"action_repeat": 4, "num_updates_per_batch": 4},
@@ -505,7 +506,7 @@ FAST = {
 FAST_DM_CONTROL = {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 2}  # unless the task has its own
 # These are decided in an episode's first seconds, so most envs practise those.
 _EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
-_FAST_TASKS: dict[tuple[str, ...], dict[str, Any]] = {
+_FAST_TASKS: _ByTask = {
     _EARLY: {"short_envs": 0.75, "short_length": 50},
     ("Pendulum",): {"entropy_cost": 0.01},
     ("Acrobot", "CartpoleSwingupSparse"): {  # only long pushes find their rewards
@@ -517,7 +518,7 @@ _FAST_TASKS: dict[tuple[str, ...], dict[str, Any]] = {
 }
 
 
-def _for_task(table: dict[tuple[str, ...], dict[str, Any]], task: str) -> dict[str, Any]:
+def _for_task(table: _ByTask, task: str) -> dict[str, Any]:
     return {name: x for starts, values in table.items() if task.startswith(starts) for name, x in values.items()}
 
 
