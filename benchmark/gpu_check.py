@@ -20,7 +20,7 @@ from cleanrl_utils.errors import require, short_errors
 @dataclass
 class Args:
     minutes: float = 9.5  # everything has stopped by then; training goes on from its checkpoint in the next call
-    only: list[str] = field(default_factory=list)  # the items whose names begin with one of these
+    only: list[str] = field(default_factory=list)  # these items, or those whose names begin with one of these
     cuda: bool = True  # --no-cuda rehearses the queue on the CPU, at tiny sizes
     work: Path = Path("runs/gpu_check")  # the folder for logs and checkpoints
     output: Path | None = None  # by default benchmark/results/gpu.jsonl, or for a rehearsal a file in --work
@@ -41,7 +41,8 @@ def main(args: Args) -> None:
     output = args.output or (results.COMMITTED if args.cuda else args.work / "rehearsal.jsonl")
     card = results.card(args.cuda)
     done = {result["item"] for result in results.read(output) if results.stands(result, card)}
-    wanted = [item for name, item in ITEMS.items() if name.startswith(tuple(args.only) or "")]
+    starts = tuple(start for start in args.only or [""] if start not in ITEMS)
+    wanted = [item for name, item in ITEMS.items() if name in args.only or name.startswith(starts)]
     waiting = [item for item in wanted if item.name not in done]
     print(f"{card}: {len(wanted) - len(waiting)} of {len(wanted)} items have a result in {output}", flush=True)
     jobs = args.jobs or max(1, machine.cores() // 3)

@@ -86,6 +86,12 @@ class Process:
         self.popen.wait()
 
 
+def may_begin(running: list[Process]) -> bool:
+    """Whether the first may have its turn. A compiler would disturb a ratio of rates; training it only slows."""
+    quiet = all(process.is_waiting() for process in running)
+    return running[0].is_waiting() and (quiet or running[0].item.measure == "learn")
+
+
 def run(items: list[Item], host: Host, jobs: int, deadline: float, command: Command = worker_command) -> dict[str, str]:
     """Each item's status: ok, missed, failed, skipped or unfinished. The first three are recorded as they come."""
     statuses: dict[str, str] = {}
@@ -121,7 +127,7 @@ def run(items: list[Item], host: Host, jobs: int, deadline: float, command: Comm
                     process.kill()
                     running.remove(process)
                     end(process.item, outcome, process.log)
-            if running and running[0].is_waiting():
+            if running and may_begin(running):
                 running[0].give_turn(deadline)
     finally:
         for process in running:

@@ -20,7 +20,7 @@ print("the log of", kind, flush=True)
 began = time.time()
 if kind == "crashes":
     sys.exit(3)
-time.sleep(600 if kind == "hangs" else 0)
+time.sleep({"hangs": 600, "compiles": 1.5}.get(kind, 0))
 (folder / "ready").touch()
 sys.stdin.readline()
 turn = time.time()
@@ -71,6 +71,13 @@ def test_items_start_side_by_side_and_are_timed_in_turn(run):
     (_, _, first_ended), (second_began, second_turn, _) = (result["numbers"] for result in results)
     assert second_began < first_ended < second_turn
     assert {"card", "versions", "commit", "script_version", "processor"} <= results[0].keys()
+
+
+@pytest.mark.parametrize("kind, waits", [("works", True), ("learn", False)])
+def test_a_rate_is_not_timed_beside_a_compiler(run, kind, waits):
+    _, results = run(("first", kind), ("second", "compiles"))
+    (_, first_turn, _), (second_began, _, _) = (result["numbers"] for result in results)
+    assert (first_turn > second_began + 1.5) == waits
 
 
 def test_a_crash_or_a_hang_costs_that_item_alone_and_keeps_its_log(run, tmp_path):
