@@ -34,7 +34,7 @@ def tables(root: Path) -> dict[str, Table]:
         shown = []
         for result in own:
             kind = KINDS.get(result["item"].split("_")[0], "checked")
-            short = kind == KINDS["learn"] and result["status"] == "missed"
+            short = kind == KINDS["learn"] and result["status"] != "ok"
             shown.append(
                 "an item fails" if result["status"] == "failed" else "trained short of its goal" if short else kind
             )

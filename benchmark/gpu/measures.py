@@ -122,7 +122,13 @@ def learn(job: Job) -> dict[str, Any]:
         figure = f"{score:.1f} after {steps:,.0f} steps and {took / 60:.1f} min"
         return _outcome(True, figure, score=score, steps=steps, seconds=took)
     folder = run_folder.find(runs, job.item.name)
-    if folder is None or not (folder / "result.json").exists():
+    try:
+        evaluations = logged(folder, "eval/episodic_return") if folder else []
+    except KeyError:
+        evaluations = []
+    if not folder or not evaluations:
         return {"status": "unfinished", "figure": "it goes on from its checkpoint in the next call"}
-    best = max(event.value for event in logged(folder, "eval/episodic_return"))
-    return _outcome(False, f"at best {best:.1f} in the whole run, of {job.item.goal:,.0f}", score=best)
+    best = max(event.value for event in evaluations)
+    figure = f"at best {best:.1f} in {evaluations[-1].step:,} steps, of {job.item.goal:,.0f}"
+    status = "missed" if (folder / "result.json").exists() else "unfinished"
+    return {"status": status, "figure": figure, "numbers": {"score": best, "steps": evaluations[-1].step}}

@@ -15,7 +15,7 @@ from gpu.items import Item
 
 ROOT = Path(__file__).parents[2]
 COMMITTED = ROOT / "benchmark/results/gpu.jsonl"
-FINAL = ("ok", "missed")  # an item that "failed" runs again in the next call
+FINAL = ("ok", "missed")  # an item that "failed" or is "unfinished" runs again in the next call
 _KEYS = {"item", "script", "script_version", "card", "status", "figure"}
 
 

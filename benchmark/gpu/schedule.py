@@ -93,7 +93,7 @@ def may_begin(running: list[Process]) -> bool:
 
 
 def run(items: list[Item], host: Host, jobs: int, deadline: float, command: Command = worker_command) -> dict[str, str]:
-    """Each item's status: ok, missed, failed, skipped or unfinished. The first three are recorded as they come."""
+    """Each item's status: ok, missed, failed, skipped or unfinished. What has a figure is recorded at once."""
     statuses: dict[str, str] = {}
     broken: set[str] = set()  # the scripts whose check has failed
     waiting = list(items)
@@ -101,7 +101,7 @@ def run(items: list[Item], host: Host, jobs: int, deadline: float, command: Comm
 
     def end(item: Item, outcome: dict[str, Any], log: Path | None = None) -> None:
         status = statuses[item.name] = outcome["status"]
-        if status in (*results.FINAL, "failed"):
+        if status in (*results.FINAL, "failed") or "numbers" in outcome:
             results.add(host.output, item, host.card, outcome)
         if status == "failed" and item.name == f"check_{item.script}":
             broken.add(item.script)

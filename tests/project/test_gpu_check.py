@@ -25,7 +25,8 @@ time.sleep({"hangs": 600, "compiles": 1.5}.get(kind, 0))
 sys.stdin.readline()
 turn = time.time()
 time.sleep(0.5)
-outcome = {"status": "ok", "figure": "a | b", "numbers": [began, turn, time.time()]}
+status = "unfinished" if kind == "stops" else "ok"
+outcome = {"status": status, "figure": "a | b", "numbers": [began, turn, time.time()]}
 (folder / "part").write_text(json.dumps(outcome))
 (folder / "part").rename(folder / "outcome.json")
 """
@@ -93,6 +94,13 @@ def test_what_cannot_run_is_not_recorded(run):
     assert run(("check_ddpg_jax", "crashes"), ("a", "works"))[0] == {"check_ddpg_jax": "failed", "a": "skipped"}
 
 
+def test_how_far_training_came_is_recorded_and_it_runs_again(gpu, run, tmp_path):
+    _, (result,) = run(("learn_a", "stops"))
+    assert result["status"] == "unfinished" and not gpu.results.stands(result, "A card")
+    tables = importlib.import_module("drawing.gpu_tables").tables(tmp_path)
+    assert ["`ddpg_jax.py`", "Trained short of its goal"] in tables["gpu_scripts"]
+
+
 def test_a_result_stands_for_one_card_and_one_version_and_the_docs_say_so(gpu, run, tmp_path, monkeypatch):
     tables = importlib.import_module("drawing.gpu_tables").tables
     assert tables(tmp_path)["gpu_scripts"][1:] == [["All", "Not run in its present form"]]
@@ -148,7 +156,8 @@ def test_training_stops_in_time_and_goes_on_to_its_goal_in_the_next_call(tmp_pat
         done = python("-c", LEARN, tmp_path, goal, PYTHONPATH=str(ROOT / "benchmark"))
         return ast.literal_eval(done.stdout.splitlines()[-1])
 
-    assert call(goal=1)["status"] == "unfinished"
+    stopped = call(goal=1)
     reached = call(goal=-1e9)
     (stopped_at,) = read_json(only_run(tmp_path / "runs") / "config.json")["resumed_at"]
+    assert stopped["status"] == "unfinished" and stopped.get("numbers", {}).get("steps", 0) == stopped_at // 100 * 100
     assert reached["status"] == "ok" and reached["numbers"]["steps"] == stopped_at // 100 * 100 + 100
