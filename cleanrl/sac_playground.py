@@ -437,6 +437,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 FAST_DM_CONTROL = {"action_repeat": 4, "gamma": 0.98}
 # These are decided in an episode's first seconds, so most envs practise those.
 _EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
+_FAST_TASKS = {"PendulumSwingup": {"action_repeat": 8, "short_length": 20, "num_updates": 4}}  # it needs long pushes
 
 
 def presets(args: Args) -> cli.Presets:
@@ -445,6 +446,7 @@ def presets(args: Args) -> cli.Presets:
     if args.preset == "fast" and not args.task.startswith(LOCOMOTION + MANIPULATION):
         values |= FAST_DM_CONTROL
         values |= {"short_envs": 0.75, "short_length": 25} if args.task.startswith(_EARLY) else {}
+        values |= _FAST_TASKS.get(args.task, {})
     return {f"preset {args.preset}": values} if values else {}
 
 
