@@ -133,7 +133,8 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         for layer, width in enumerate(self.widths):
-            x = nn.Dense(width, kernel_init=nn.initializers.lecun_uniform())(nn.swish(x) if layer else x)
+            dense = nn.Dense(width, kernel_init=nn.initializers.lecun_uniform(), precision="high")  # TF32 on a GPU
+            x = dense(nn.swish(x) if layer else x)
         return x
 
 
@@ -221,7 +222,8 @@ def compute_targets(
         delta, discount = step
         return delta + discount * gae_lambda * later, later  # G_t = delta_t + gamma lambda G_t+1
 
-    _, later = jax.lax.scan(back, jnp.zeros_like(deltas[0]), (deltas, discounts), reverse=True)
+    unroll = jax.default_backend() != "cpu"  # on a GPU, each turn of a loop costs kernel launches
+    _, later = jax.lax.scan(back, jnp.zeros_like(deltas[0]), (deltas, discounts), reverse=True, unroll=unroll)
     return values[:-1] + deltas + discounts * gae_lambda * later, deltas + discounts * later
 
 
