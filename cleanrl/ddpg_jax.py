@@ -10,6 +10,7 @@ between two actor steps are taken together, after their env steps; several envs 
 own; evaluation is seeded and has no noise.
 """
 
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -279,6 +280,8 @@ def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
     device = jax_setup.set_up(args)[0]
+    if device.platform != "cpu" and args.batch_size * args.hidden_size <= 65_536:
+        print("With networks and batches this small, the CPU may be faster: try --no-cuda.", file=sys.stderr)
     machine.require_memory(32 * args.policy_frequency * args.batch_size * args.hidden_size, "an update", "--batch-size")
     envs = gym_vector.training_envs(make_env, args)
     obs_size, _, action_size = Sizes.of(envs)

@@ -1,12 +1,16 @@
 """One call that makes the machine ready for a torch script."""
 
 import sys
+import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
 from cleanrl_utils import distributed, export, machine, processor
+
+# On a GPU, torch advises against what the scripts choose: exact float32, small softmaxes, and an LSTM cell's weights.
+_ADVICE = r"\s*(TensorFloat32 tensor cores|Online softmax is disabled|RNN module weights are not part)"
 
 
 def set_up(args: Any, work: int | None = None, hashed_seed: bool = False, tf32: bool = False) -> torch.device:
@@ -25,6 +29,7 @@ def set_up(args: Any, work: int | None = None, hashed_seed: bool = False, tf32: 
         print("With networks and batches this small, the CPU may be faster: try --no-cuda.", file=sys.stderr)
     torch.set_num_threads(machine.cores() if work is None else max(1, min(machine.cores(), work // 32768)))
     torch.set_float32_matmul_precision("high" if tf32 and device.type == "cuda" else "highest")
+    warnings.filterwarnings("ignore", _ADVICE, UserWarning)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     hashed = np.random.SeedSequence([args.seed, machine._rank()]).generate_state(1)[0]
     torch.manual_seed(int(hashed) if hashed_seed else args.seed)
