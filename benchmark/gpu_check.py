@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpu import pack, results, schedule
-from gpu.items import ITEMS
+from gpu.items import ITEMS, Item
 
 from cleanrl_utils import cli, machine
 from cleanrl_utils.errors import require, short_errors
@@ -20,7 +20,8 @@ from cleanrl_utils.errors import require, short_errors
 @dataclass
 class Args:
     minutes: float = 9.5  # everything has stopped by then; training goes on from its checkpoint in the next call
-    only: list[str] = field(default_factory=list)  # these items, or those whose names begin with one of these
+    seconds: int | None = None  # the same limit in seconds, in place of --minutes
+    only: list[str] = field(default_factory=list)  # items by name or its start; a script's name picks its check
     cuda: bool = True  # --no-cuda rehearses the queue on the CPU, at tiny sizes
     work: Path = Path("runs/gpu_check")  # the folder for logs and checkpoints
     output: Path | None = None  # by default benchmark/results/gpu.jsonl, or for a rehearsal a file in --work
@@ -29,20 +30,29 @@ class Args:
     python: str = "3.12"  # with --pack, that host's Python
 
 
+def chosen(only: list[str]) -> list[Item]:
+    """The items that --only picks, in the queue's order."""
+    names: set[str] = set()
+    for word in only or [""]:
+        exact = {word, f"check_{word}"} & ITEMS.keys()
+        found = exact or {name for name in ITEMS if name.startswith(word)}
+        require(found, f"--only {word}: the items are {', '.join(ITEMS)}")
+        names |= found
+    return [item for name, item in ITEMS.items() if name in names]
+
+
 def main(args: Args) -> None:
-    deadline = time.monotonic() + 60 * args.minutes
+    minutes = args.minutes if args.seconds is None else args.seconds / 60
+    deadline = time.monotonic() + 60 * minutes
     if args.pack:
         print(f"{args.pack}: {pack.write(args.pack, args.python) / 1e6:.1f} MB")
         return
-    require(0 < args.minutes < 1e6, "--minutes must be above 0")
+    require(0 < minutes < 1e6, "--minutes or --seconds must be above 0")
     require(args.jobs is None or args.jobs > 0, "--jobs must be above 0")
-    for start in args.only:
-        require(any(name.startswith(start) for name in ITEMS), f"--only {start}: the items are {', '.join(ITEMS)}")
+    wanted = chosen(args.only)
     output = args.output or (results.COMMITTED if args.cuda else args.work / "rehearsal.jsonl")
     card = results.card(args.cuda)
     done = {result["item"] for result in results.read(output) if results.stands(result, card)}
-    starts = tuple(start for start in args.only or [""] if start not in ITEMS)
-    wanted = [item for name, item in ITEMS.items() if name in args.only or name.startswith(starts)]
     waiting = [item for item in wanted if item.name not in done]
     print(f"{card}: {len(wanted) - len(waiting)} of {len(wanted)} items have a result in {output}", flush=True)
     jobs = args.jobs or max(1, machine.cores() // 3)
