@@ -438,6 +438,7 @@ FAST = {
 SHORT_ENV_TASKS = tuple(f"dm_control/{domain}-" for domain in ("walker", "cheetah", "finger", "hopper", "pendulum"))
 FAST_SWINGUP = {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01}
 _FAST_SPARSE = {"gamma": 0.99, "ent_coef": 0.01}
+_FAST_DOG = {"num_steps": 32, "num_minibatches": 4, "gae_lambda": 0.8}  # its steps are dear, so it updates more often
 # The published runs of these Gymnasium tasks use an alpha of 0.01. With 0.5 the first four do not learn at all.
 SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "HalfCheetah", "Hopper", "Swimmer")
 
@@ -450,6 +451,7 @@ def presets(args: Args) -> cli.Presets:
         chosen["preset fast"] = FAST | ({"short_envs": 0.75} if args.env_id.startswith(SHORT_ENV_TASKS) else {})
         chosen["preset fast"] |= FAST_SWINGUP if task == "cartpole-swingup" else {}
         chosen["preset fast"] |= _FAST_SPARSE if task == "cartpole-swingup_sparse" else {}
+        chosen["preset fast"] |= _FAST_DOG if task.startswith("dog-") else {}
     if task in SMALL_ALPHA_TASKS:
         chosen[f"task {task}"] = {"rpo_alpha": 0.01}
     return chosen

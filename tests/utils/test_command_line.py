@@ -80,6 +80,13 @@ def test_cartpole_swingup_has_fast_values_of_its_own(script, flags, expected):
     assert (args.ent_coef, args.gamma) == expected and args.short_envs == 0
 
 
+def test_the_fast_preset_updates_more_often_on_the_dog(script):
+    dog, walker = (
+        script.parse_args(["--preset", "fast", "--env-id", f"dm_control/{x}-run-v0"]) for x in ("dog", "walker")
+    )
+    assert (dog.num_steps, dog.gae_lambda, walker.num_steps, walker.gae_lambda) == (32, 0.8, 128, 0.95)
+
+
 @pytest.mark.parametrize(
     ("task", "expected"), [("finger-turn_hard", (0.75, 0, 1e-3)), ("cartpole-swingup_sparse", (0, 0.01, 1e-3))]
 )
