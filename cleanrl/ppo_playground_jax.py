@@ -507,10 +507,11 @@ FAST = {
 }
 FAST_DM_CONTROL = {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 2}  # unless the task has its own
 # These are decided in an episode's first seconds, so most envs practise those.
-_EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
+_EARLY = ("BallInCup", "CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
 _FAST_TASKS: _ByTask = {
     _EARLY: {"short_envs": 0.75, "short_length": 50},
     ("Pendulum",): {"entropy_cost": 0.01},
+    ("BallInCup",): {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup
     ("Acrobot", "CartpoleSwingupSparse"): {  # only long pushes find their rewards
         "action_repeat": 8,
         "discounting": 0.99,

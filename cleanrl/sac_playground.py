@@ -437,7 +437,16 @@ PRESETS: dict[str, dict[str, Any]] = {
 FAST_DM_CONTROL = {"action_repeat": 4, "gamma": 0.98}
 # These are decided in an episode's first seconds, so most envs practise those.
 _EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
-_FAST_TASKS = {"PendulumSwingup": {"action_repeat": 8, "short_length": 20, "num_updates": 4}}  # it needs long pushes
+_FAST_TASKS: dict[str, dict[str, Any]] = {
+    "PendulumSwingup": {"action_repeat": 8, "short_length": 20, "num_updates": 4},  # it needs long pushes
+    "CheetahRun": {  # its gait needs quick changes of action
+        "total_timesteps": 600_000,
+        "action_repeat": 2,
+        "short_envs": 0.75,
+        "short_length": 100,
+        "num_updates": 4,
+    },
+}
 
 
 def presets(args: Args) -> cli.Presets:
