@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, evaluate, only_run, python, read_json, resume, scalars, weights
-from scripts import FIXTURES, RELEASED, TINY, argv, load, quick_but
+from scripts import FIXTURES, RELEASED, TINY, argv, load, quick_for
 
 from cleanrl_utils.errors import UserError
 
@@ -70,7 +70,7 @@ def test_an_unknown_id_leaves_no_folder(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", quick_but(*(name for name in TINY if "playground" in name)))
+@pytest.mark.parametrize("name", quick_for("rpo_continuous_action", "fasttd3_continuous_action", "ddpg_jax", "dqn"))
 def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatch, capsys):
     copy, flags = shutil.copy(load(name).__file__, tmp_path / "my_idea.py"), argv(name, f"--runs-dir {tmp_path}/runs")
     killed = python("-c", KILLED_WHILE_SAVING, copy, *flags, CLEANRL_RUN_KEY="job", WANDB_TAGS="a,b")

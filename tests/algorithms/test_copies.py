@@ -8,17 +8,13 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from copies import GYMNASIUM, PLAYGROUND, TORCH, new_flag, wrapping
+from copies import PLAYGROUND, TORCH, each_gymnasium_script, new_flag, wrapping
 from helpers import ROOT, evaluate, only_run, read_json, resume, same_weights, scalars, stopping, weights
-from scripts import TINY, launcher, load, quick_but
+from scripts import TINY, launcher, load, quick_for
 
 from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError
 
-each_gymnasium_script = pytest.mark.parametrize("name", GYMNASIUM)
-SLOW_TO_TRACE = ["ppo_playground_jax", "fasttd3_multitask", "fasttd3_playground"]
-SLOW_TO_TRACE += ["td3_continuous_action", "sac_continuous_action", "flashsac_continuous_action", "flashsac_playground"]
-SLOW_TO_TRACE += ["ppo_lstm", "ppo_atari_envpool", "pqn", "ppo_atari_envpool_xla_jax", "ppo_locomotion"]
 SEVERAL = "--env-id Pendulum-v1 --num-envs 2 --env-backend auto --num-workers 0"
 BONUS = """
 class Bonus(gym.RewardWrapper):
@@ -97,7 +93,7 @@ class Bonus:
 """
 
 
-@pytest.mark.parametrize("name", PLAYGROUND)
+@pytest.mark.parametrize("name", quick_for("sac_playground", among=PLAYGROUND))
 def test_a_playground_wrapper_shapes_the_learning_and_not_the_scores(name, copy_of, no_physics, tmp_path, capsys):
     script = copy_of(name, wrapping("env = Bonus(env)"), before=PLAYGROUND_BONUS)
     robot = "" if name.endswith("jax") else "--env-id Go1Handstand --eval-episodes 0"  # of which EnvPool has a port
@@ -142,7 +138,7 @@ def test_a_wrappers_state_survives_resuming(name, copy_of, tmp_path):
     assert same_weights(resume(script, only_run(tmp_path / "cut")), train(tmp_path / "whole"))
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", quick_for(*TORCH, "ddpg_jax"))
 def test_added_state_and_a_flag_that_the_loop_changes_survive_resuming(name, copy_of, tmp_path):
     def fresh():
         head = torch.nn.Linear(2, 1)
@@ -173,7 +169,7 @@ def test_added_state_and_a_flag_that_the_loop_changes_survive_resuming(name, cop
     torch.testing.assert_close(after["adam"].state_dict()["state"], before["adam"].state_dict()["state"])
 
 
-@pytest.mark.parametrize("name", quick_but(*SLOW_TO_TRACE))
+@pytest.mark.parametrize("name", quick_for("rpo_continuous_action", "ddpg_jax", "dqn"))
 def test_a_flag_on_a_schedule_takes_effect_without_compiling_each_time(name, copy_of, tmp_path, monkeypatch, capsys):
     """Torch traces as usual, but generates no code, which would take a minute. The tutorial's test does generate it."""
     compile = torch.compile

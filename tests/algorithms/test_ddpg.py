@@ -110,6 +110,7 @@ def test_an_update_worked_out_by_hand():
         assert target_critic["params"]["Dense_2"]["bias"].tolist() == pytest.approx([1.00025], abs=1e-6)
 
 
+@pytest.mark.parametrize("script", [pytest.param(ddpg, marks=pytest.mark.slow), ddpg_jax], ids=["torch", "jax"])
 def test_the_two_scripts_agree_over_twenty_updates(script):
     """Each compiled, against the other run eagerly."""
     twins = Twins("--hidden-size 32 --learning-rate 1e-3 --tau 0.1", compiled=script)
@@ -188,7 +189,7 @@ def test_the_budget_counts_transitions(script, tmp_path, envs, steps, iterations
     assert [step for step, _ in scalars(folder, "eval/episodic_return")] == [{1: 50, 3: 54, 7: 56}[envs], steps]
 
 
-@pytest.mark.parametrize("task", ["dm_control/lqr-lqr_2_1-v0", "Hopper-v5"])
+@pytest.mark.parametrize("task", [pytest.param("dm_control/lqr-lqr_2_1-v0", marks=pytest.mark.slow), "Hopper-v5"])
 def test_resuming_is_exact_and_evaluation_changes_nothing(script, tmp_path, task):
     flags = f"--env-id {task} --env-backend gymnasium --num-envs 3 --max-episode-steps 7 --total-timesteps 90"
     flags += " --buffer-size 21"

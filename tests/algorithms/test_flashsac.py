@@ -179,7 +179,7 @@ def test_the_actor_reads_only_the_first_part_of_a_privileged_observation():
     assert torch.equal(actor(obs)[0], actor(obs[:, :2])[0])
 
 
-@pytest.mark.parametrize("tiny", [TINY, PLAYGROUND], ids=["gymnasium", "playground"])
+@pytest.mark.parametrize("tiny", [TINY, pytest.param(PLAYGROUND, marks=pytest.mark.slow)], ids=["gym", "playground"])
 def test_resuming_is_exact_and_the_saved_policy_plays_the_same(tiny, tmp_path):
     flags = "--learning-starts 16 --num-envs 4 --n-step 3 --no-use-cdq"
     whole = tiny.train(tmp_path / "whole", flags)

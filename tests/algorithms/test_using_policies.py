@@ -10,8 +10,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from copies import TORCH
 from helpers import evaluate, only_run, python, read_json, train, weights
-from scripts import FIXTURES, RELEASED, TINY, launcher, load
+from scripts import FIXTURES, RELEASED, TINY, launcher, load, quick_for
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils import _spaces, evaluation, policy, storage
@@ -66,7 +67,7 @@ def test_actions_take_their_spaces_shape_type_and_bounds():
     assert gears.tolist() == [[2]] and gears.dtype == np.int64
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", quick_for(*TORCH, "ddpg_jax"))
 def test_each_script_loads_without_its_simulator_and_starts_another_run(name, tmp_path, monkeypatch, request):
     if name in ON_MJX:
         request.getfixturevalue("no_physics")

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from helpers import evaluate, read_json, train, weights
-from scripts import TINY, launcher, load
+from scripts import launcher, load, quick_for
 
 from cleanrl_utils import jax_setup, run_folder
 
 CPU = torch.device("cpu")
+FASTTD3 = ("fasttd3_continuous_action", "fasttd3_multitask", "fasttd3_playground")
 
 
 def set_up(name, tmp_path, flags=""):
@@ -108,7 +109,7 @@ def test_both_forms_of_minimise():
     assert adam.first[0].item() == pytest.approx(0.1 * 0.01)
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if "fasttd3" in name])
+@pytest.mark.parametrize("name", quick_for(*FASTTD3[:2], among=FASTTD3))
 def test_fasttd3(name, tmp_path):
     script, args, folder = set_up(name, tmp_path, "--num-eval-envs 4 --eval-episodes 4")
     learner = script.Learner(args, script.prepare(args))

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import odd_envs
 import pytest
-from copies import GYMNASIUM, wrapping
+from copies import each_gymnasium_script, wrapping
 from helpers import ROOT, evaluate, only_run, python, read_json, resume, same_weights, scalars, tiny_args, weights
 from scripts import TINY, launcher, load
 
@@ -18,7 +18,6 @@ from cleanrl_utils.envs import gym_task, gym_vector
 from cleanrl_utils.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")  # the checker's
-each_script = pytest.mark.parametrize("name", GYMNASIUM)
 RPO = "rpo_continuous_action"
 
 
@@ -38,14 +37,14 @@ def make(flags):
     return closing(gym_vector.training_envs(rpo.make_env, tiny_args(rpo, flags)))
 
 
-@each_script
+@each_gymnasium_script
 @pytest.mark.parametrize("env", ["Arrays", "FourValues"])
 def test_what_step_returns_is_tidied(name, env, tmp_path):
     done = result(train(name, tmp_path, env, "--num-envs 2"))
     assert (done["train_return"], done["eval_return"]) == (10, 10)
 
 
-@each_script
+@each_gymnasium_script
 @pytest.mark.parametrize(
     ("env", "flags", "message"),
     [
@@ -72,7 +71,7 @@ def test_integer_actions_are_rounded():
         assert envs.step(np.array([[2.999], [0.4], [1.6]]))[1].tolist() == [3, 0, 2]
 
 
-@each_script
+@each_gymnasium_script
 @pytest.mark.parametrize("env", ["Sensor", "Steady --env-kwargs pay=NaN"])
 def test_an_env_that_keeps_giving_nan_fails_the_run(name, env, tmp_path, capsys):
     env, _, flags = env.partition(" ")
@@ -85,7 +84,7 @@ def test_an_env_that_keeps_giving_nan_fails_the_run(name, env, tmp_path, capsys)
         evaluate(load(name), folder, "--eval-episodes 2")
 
 
-@each_script
+@each_gymnasium_script
 def test_a_rare_nan_is_counted_and_is_no_score(name, tmp_path):
     folder = train(name, tmp_path, "RareNan", "--num-envs 1 --env-kwargs length=4")
     assert (result(folder)["train_return"], result(folder)["nonfinite_resets"]) == (4, 1)
@@ -129,7 +128,7 @@ def test_warnings(flags, warning, capsys):
     assert warning in errors if warning else errors == ""
 
 
-@each_script
+@each_gymnasium_script
 def test_an_env_that_ignores_its_seed_resumes_with_new_episodes(name, tmp_path, capsys):
     folder = launcher(name).stopped(tmp_path, flags_for("Unseeded", "--num-envs 4 --total-timesteps 192"))
     assert result(resume(load(name), folder))["steps"] >= 192 and "new episodes" in capsys.readouterr().out
@@ -141,7 +140,7 @@ def test_an_env_that_allows_one_instance_to_a_process_is_given_processes(name, e
     assert (done["train_return"], done["eval_return"], odd_envs.Lone.running) == (10, 10, False)
 
 
-@each_script
+@each_gymnasium_script
 def test_env_kwargs_reach_the_env_and_stay_with_the_run(name, tmp_path):
     folder = train(name, tmp_path, "Steady", "--env-kwargs length=4 pay=0.5 --seed 2")
     assert read_json(folder / "config.json")["args"]["env_kwargs"] == {"length": 4, "pay": 0.5}
@@ -184,7 +183,7 @@ def test_envpool_does_not_stand_in_for_a_changed_task(task, change, copy_of):
     assert backends == ["envpool", "gymnasium"]
 
 
-@each_script
+@each_gymnasium_script
 def test_the_last_info_is_logged_and_success_becomes_a_rate(name, tmp_path):
     folder = train(name, tmp_path, "Reports", "--num-envs 1 --env-kwargs length=3 --eval-episodes 4")
     assert [x for _, x in scalars(folder, "info/is_success")][:3] == [1, 0, 1]
@@ -262,7 +261,7 @@ def test_a_task_of_another_kind_names_its_script(name, tmp_path):
                 launcher(name).train(tmp_path, f"--env-id {task}")
 
 
-@each_script
+@each_gymnasium_script
 @pytest.mark.parametrize("task", ["odd_envs:Steady-v0", "Pendulum-v1", "dm_control/reacher-hard-v0"])
 def test_the_fast_preset_cuts_no_episodes_of_a_task_that_it_was_not_tuned_on(name, task):
     assert not getattr(load(name).parse_args(["--preset", "fast", "--env-id", task]), "short_envs", 0)

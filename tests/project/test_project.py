@@ -48,7 +48,7 @@ def test_importing_needs_none_of_linuxs_own_calls():
     assert done.returncode == 0, done.stderr
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def site(request, tmp_path_factory):
     """An installed package, whose dependencies come from this environment. The git install sees what is committed."""
     folder = tmp_path_factory.mktemp(request.param)
@@ -63,7 +63,7 @@ def site(request, tmp_path_factory):
     return folder / "site"
 
 
-@pytest.mark.parametrize("name", scripts.quick_but(*scripts.TINY.keys() - {"rpo_continuous_action"}))
+@pytest.mark.parametrize("name", scripts.quick_for("rpo_continuous_action"))
 def test_an_installed_script_is_copied_and_runs_in_another_folder(site, name, tmp_path):
     python("-m", "cleanrl_utils.new", name, "mine.py", cwd=tmp_path, PYTHONPATH=str(site)).check_returncode()
     done = python("-v", "mine.py", *scripts.argv(name), cwd=tmp_path, PYTHONPATH=str(site))

@@ -6,11 +6,13 @@ import sys
 
 import pytest
 from helpers import ROOT
-from scripts import TINY
+from scripts import TINY, quick_for
 
 GYMNASIUM = [name for name in TINY if "continuous_action" in name or name == "ddpg_jax"]
 PLAYGROUND = [name for name in TINY if "playground" in name]
 TORCH = [name for name in TINY if not name.endswith("_jax")]
+_KINDS = ("rpo_continuous_action", "ddpg_continuous_action", "fasttd3_continuous_action")
+each_gymnasium_script = pytest.mark.parametrize("name", quick_for(*_KINDS, among=GYMNASIUM))
 _numbers = itertools.count()
 
 

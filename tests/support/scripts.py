@@ -58,9 +58,10 @@ TINY |= {
 }
 
 
-def quick_but(*slow):
-    """Every script as a test's parameter. Those that the test takes half a minute to compile are marked slow."""
-    return [pytest.param(name, marks=[pytest.mark.slow] * (name in slow)) for name in TINY]
+def quick_for(*quick, among=TINY):
+    """These scripts as a test's parameter. One of each kind is `quick`, and its siblings are marked slow."""
+    assert set(quick) <= set(among)
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in among]
 
 
 def load(name):

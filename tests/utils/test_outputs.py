@@ -39,7 +39,14 @@ def assert_shows_motion(path, length):
     assert len(frames) == length and (np.abs(frames[-1] - frames[0]) > 40).sum() > 300
 
 
-@pytest.mark.parametrize("task", ["dm_control/walker-run-v0", "HalfCheetah-v5 --env-backend envpool", "Pendulum-v1"])
+@pytest.mark.parametrize(
+    "task",
+    [
+        "dm_control/walker-run-v0",
+        pytest.param("HalfCheetah-v5 --env-backend envpool", marks=pytest.mark.slow),
+        "Pendulum-v1",
+    ],
+)
 def test_the_third_video_shows_motion_and_filming_changes_nothing(tmp_path, task):
     flags = f"--env-id {task} --max-episode-steps 8 --eval-interval 32"
     onnx = "--export-onnx" if "walker" in task else ""  # loads Triton, which must get on with the GL driver
