@@ -75,11 +75,14 @@ def playground_ppo(results: Results) -> Table:
 
 
 def playground_agents(results: Results) -> Table:
-    table = [["Task", *ON_PLAYGROUND]]
-    for task in sorted(set.intersection(*(set(results.tasks(name)) for name in ON_PLAYGROUND.values()))):
-        runs = (results.runs(name, task)[0].result for name in ON_PLAYGROUND.values())
-        table.append([task, *(f"{each([run['eval_return']])} ({run['seconds'] / 60:.0f})" for run in runs)])
-    return table
+    def cell(name: str, task: str) -> str:
+        if task not in results.tasks(name):
+            return "not run"
+        result = results.runs(name, task)[0].result
+        return f"{each([result['eval_return']])} ({result['seconds'] / 60:.0f})"
+
+    tasks = sorted(results.tasks(ON_PLAYGROUND["SAC"]))
+    return [["Task", *ON_PLAYGROUND], *([task, *(cell(x, task) for x in ON_PLAYGROUND.values())] for task in tasks)]
 
 
 def tables(folder: Path) -> dict[str, Table]:
