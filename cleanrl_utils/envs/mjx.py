@@ -1,6 +1,7 @@
 """A batch of Playground envs on MJX or Warp, as pure functions that can be compiled into a learner."""
 
 import math
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -47,10 +48,13 @@ def _fit_warp(task: Any, name: str, count: int) -> None:
     own_count = 8192 if name in locomotion.ALL_ENVS or name.startswith(("Leap", "PandaRobotiq")) else 1024
     for size in {"naconmax", "naccdmax"} & set(task._config.keys()):
         task._config[size] = math.ceil(task._config[size] / own_count) * (count + 8)
-    options = {"opt._impl.warn_overflow": 0}  # `overflows` counts them
+    options: dict[str, Any] = {"opt._impl.warn_overflow": 0}  # `overflows` counts them
     modes = type(task.mjx_model.opt._impl.graph_mode)
     if task.mjx_model.opt._impl.graph_mode == modes.WARP:  # which captures its CUDA graph again whenever a buffer moves
         options["opt._impl.graph_mode"] = modes.WARP_STAGED
+    # MJX 4.2 hands these bit masks to JAX, which refuses an int of over 31 bits. Warp turns a float back into an int.
+    masks = {name: x for name, x in vars(task.mjx_model._impl).items() if re.fullmatch(r"sensor_\w+_types", name)}
+    options |= {f"_impl.{name}": float(mask) for name, mask in masks.items()}
     task._mjx_model = task.mjx_model.tree_replace(options)
 
 

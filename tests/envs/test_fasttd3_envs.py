@@ -1,10 +1,12 @@
 """Playground's tasks in a torch script: on MJX, Warp and EnvPool."""
 
+import csv
+
 import numpy as np
 import pytest
 import torch
 from fasttd3_helpers import CPU, explorer, tiny_args, train
-from helpers import scalars, transitions
+from helpers import ROOT, scalars, transitions
 from playground_helpers import tiny
 
 from cleanrl import fasttd3_playground as fasttd3
@@ -15,6 +17,7 @@ from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError
 
 ROBOTS = ("Aero", "Aloha", "Apollo", "Barkour", "Berkeley", "G1", "Go1", "H1", "Leap", "Op3", "Panda", "Spot", "T1")
+TASK_ROWS = list(csv.DictReader((ROOT / "benchmark/playground_tasks.csv").read_text().splitlines()))
 
 
 def all_tasks():
@@ -202,10 +205,31 @@ def test_go1_on_mjx_with_randomised_models_restarts_its_task_state():
     assert np.array_equal(states.obs["state"], sim.observe(envs.envs)[:, :48])
 
 
+def warp_sizes(task):
+    """This traces a reset, which hands the whole model to Warp."""
+    args = tiny_args(f"--env-id {task} --env-backend warp")
+    playground.jax_device(None)
+    envs = mjx.MjxEnvs(fasttd3.make_env(args, True), args, 2, None, privileged=False)
+    return envs.obs_size, envs.action_size
+
+
+def test_warp_takes_a_model_whose_sensors_need_more_than_31_bits():
+    assert warp_sizes("CheetahRun") == (17, 6)  # its speed sensor's type is 36
+
+
 @pytest.mark.slow
-def test_warp_steps_like_mjx():
-    both = (rollout(make(f"--env-backend {x}"), 12) for x in ("warp", "jax"))
-    torch.testing.assert_close(*both, atol=1e-3, rtol=1e-3)
+@pytest.mark.parametrize("row", [row for row in TASK_ROWS if "warp" in row["backends"]], ids=lambda row: row["env_id"])
+def test_warp_takes_every_task_that_lists_it(row):
+    assert warp_sizes(row["env_id"]) == (int(row["observations"]), int(row["actions"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "tolerance"), [("CartpoleBalance", 1e-3), ("CheetahRun", 1e-2)])
+def test_warp_steps_like_mjx(task, tolerance):
+    """The cheetah has contacts, where the two solvers differ a little, and its reward comes from a sensor."""
+    warp, jax = (rollout(make(f"--env-id {task} --env-backend {x}"), 12) for x in ("warp", "jax"))
+    torch.testing.assert_close(warp, jax, atol=tolerance, rtol=1e-3)
+    torch.testing.assert_close(warp["rewards"], jax["rewards"], atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
