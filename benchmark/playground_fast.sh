@@ -3,13 +3,19 @@
 # kinds. Arguments go to the launcher: `benchmark/playground_fast.sh --workers 0` only lists the runs. Run it again to continue.
 set -uo pipefail
 cd "$(dirname "$0")/.."
-mapfile -t tasks < <(sed -n 2,26p benchmark/playground_tasks.csv | cut -d, -f1)
+cheap=(AcrobotSwingup{,Sparse} BallInCup Cartpole{Balance,Swingup}{,Sparse} CheetahRun Finger{Spin,TurnEasy,TurnHard})
+cheap+=(PendulumSwingup PointMass Reacher{Easy,Hard})
 eight=(BallInCup CartpoleSwingup CheetahRun FingerSpin PendulumSwingup PointMass ReacherEasy WalkerStand)
 status=0
 launch() { python -m cleanrl_utils.benchmark --workers "$(nproc)" "$@" || { status=$?; ((status < 128)) || exit $status; }; }
 
-launch --num-seeds 1 --env-ids "${tasks[@]}" "$@" \
-    --command "python cleanrl/ppo_playground_jax.py --preset fast --exp-name ppo_playground_jax_fast"
+# Where the physics is slow, PPO has fewer transitions than the preset's, so that a run fits in 15 minutes of one core.
+ppo="python cleanrl/ppo_playground_jax.py --preset fast --exp-name ppo_playground_jax_fast"
+launch --num-seeds 1 --env-ids "${cheap[@]}" "$@" --command "$ppo"
+launch --num-seeds 1 --env-ids FishSwim SwimmerSwimmer6 Walker{Run,Stand,Walk} "$@" --command "$ppo --total-timesteps 1e6"
+launch --num-seeds 1 --env-ids Hopper{Hop,Stand} "$@" --command "$ppo --total-timesteps 7e5"
+launch --num-seeds 1 --env-ids Humanoid{Run,Stand,Walk} "$@" --command "$ppo --total-timesteps 2e5"
+
 launch --num-seeds 1 --env-ids "${eight[@]}" "$@" \
     --command "python cleanrl/sac_playground.py --preset fast --exp-name sac_playground_fast"
 launch --num-seeds 1 --env-ids "${eight[@]}" "$@" --command "python cleanrl/fasttd3_playground.py --preset fast"

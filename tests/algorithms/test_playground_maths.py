@@ -224,6 +224,7 @@ def test_every_tasks_preset_is_playgrounds_own():
         (ppo, "--env-id ReacherHard --preset fast", {"short_envs": 0.75, "short_length": 50}),
         (ppo_jax, "--env-id PendulumSwingup --preset fast", {"short_envs": 0.75, "entropy_cost": 0.01}),
         (ppo_jax, "--env-id CartpoleSwingup --preset fast", {"short_envs": 0}),  # it pays late
+        (ppo_jax, "--env-id BallInCup --preset fast", {"short_envs": 0.75, "action_repeat": 4, "discounting": 0.95}),
         (sac, "--env-id ReacherEasy --preset fast", {"short_envs": 0.75, "short_length": 25, "action_repeat": 4}),
         (sac, "--env-id CheetahRun --preset fast", {"action_repeat": 2, "total_timesteps": 600_000}),
         (sac, "--env-id ReacherEasy --preset DR256", {"short_envs": 0, "action_repeat": None}),
