@@ -76,8 +76,6 @@ def playground_ppo(results: Results) -> Table:
 
 def playground_agents(results: Results) -> Table:
     def cell(name: str, task: str) -> str:
-        if task not in results.tasks(name):
-            return "not run"
         result = results.runs(name, task)[0].result
         return f"{each([result['eval_return']])} ({result['seconds'] / 60:.0f})"
 

@@ -170,6 +170,7 @@ def test_evaluation_plays_whole_games_and_stops_at_the_cap(finished):
     assert result["episodes"] == 5 and 0 < result["eval_return"] < 6
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("xvfb-run"), reason="needs Xvfb")
 def test_render_plays_in_a_window(finished):
     shown = python(atari.__file__, "--evaluate", finished, "--render", prefix=("xvfb-run", "-a"))

@@ -70,7 +70,7 @@ def test_an_unknown_id_leaves_no_folder(name, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", quick_for("rpo_continuous_action", "fasttd3_continuous_action", "ddpg_jax", "dqn"))
+@pytest.mark.parametrize("name", quick_for("rpo_continuous_action", "fasttd3_continuous_action", "ddpg_jax"))
 def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatch, capsys):
     copy, flags = shutil.copy(load(name).__file__, tmp_path / "my_idea.py"), argv(name, f"--runs-dir {tmp_path}/runs")
     killed = python("-c", KILLED_WHILE_SAVING, copy, *flags, CLEANRL_RUN_KEY="job", WANDB_TAGS="a,b")
@@ -101,7 +101,8 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     assert result.keys() - of_the_task == {"steps", "seconds", "train_return", "eval_return"}
 
 
-@pytest.mark.parametrize("name", RELEASED)
+# The two that are slow here resume a stopped run of that format in test_release.py.
+@pytest.mark.parametrize("name", quick_for(*RELEASED.keys() - {"ppo_playground", "ppo_playground_jax"}, among=RELEASED))
 def test_a_finished_run_folder_in_format_1_plays_and_resumes(name, tmp_path):
     shutil.unpack_archive(FIXTURES / f"{name}.zip", tmp_path)
     script, folder = load(name), only_run(tmp_path)

@@ -141,6 +141,7 @@ def test_the_video_shows_every_task(tmp_path):
     assert frames.shape == (3, 2 * 128, 5 * 128, 3) and frames[0, 128:, -128:].std() > 10
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("xvfb-run"), reason="needs a virtual screen")
 def test_the_window_and_the_simulator_can_both_draw(tmp_path):
     flags = ["--evaluate", train(tmp_path), "--render", "--eval-episodes", 2]

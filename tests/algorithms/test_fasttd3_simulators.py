@@ -112,6 +112,7 @@ def test_envpool_trains_gymnasium_judges_and_onnx_has_the_bounds(tmp_path, capsy
     np.testing.assert_allclose(actions, 2 * policy(obs).detach(), rtol=1e-3, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_dm_control_is_filmed(tmp_path):
     done = python(fasttd3.__file__, *argv(tmp_path, "--env-id dm_control/walker-run-v0 --capture-video"))
     assert done.returncode == 0, done.stderr

@@ -20,6 +20,7 @@ LEARN = (
 )
 
 
+@pytest.mark.slow
 def test_it_learns_to_swing_the_pole_up(tmp_path):
     untrained, trained = (train(tmp_path, f"{LEARN} {more}") for more in ("--total-timesteps 1", ""))
     assert read_json(untrained / "result.json")["eval_return"] < 0.1

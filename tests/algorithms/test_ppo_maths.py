@@ -174,7 +174,9 @@ def test_a_step_is_torch_adam_after_torch_clipping(script, max_grad_norm):
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=needs_cuda)]
+)
 def test_compiled_steps_are_one_graph_and_agree_with_eager(device):
     args = tiny_args(rpo)
     batch = {name: x.to(device) for name, x in random_batch(160).items()}

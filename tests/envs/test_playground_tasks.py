@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, scalars, weights
 from playground_helpers import each_script, tiny
+from scripts import quick_for
 
 from cleanrl import ppo_playground, ppo_playground_jax, sac_playground
 from cleanrl_utils import playground, pools, storage
@@ -22,7 +23,7 @@ def test_the_table_lists_every_task():
     assert sorted(TASKS) == sorted(playground.registry_for("CheetahRun").ALL_ENVS) and len(TASKS) == 54
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", quick_for(*list(TASKS)[::4], among=TASKS))
 def test_shapes(task, no_physics):
     """Traces a step of the real task."""
     args = tiny(ppo_playground_jax).args(f"--env-id {task}")

@@ -168,6 +168,7 @@ def test_both_backends_give_the_same_vector(task):
     assert np.array_equal(envs.obs[0], rpo.gym.spaces.flatten(space, {key: obs[key][0] for key in space}))
 
 
+@pytest.mark.slow
 def test_a_policy_trained_on_envpool_plays_on_gymnasium(tmp_path):
     flags = "--num-envs 16 --num-steps 64 --num-minibatches 4 --update-epochs 5 --learning-rate 2e-3 --rpo-alpha 0.1"
     task = "--env-id InvertedPendulum-v5 --max-episode-steps 200"

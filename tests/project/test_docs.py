@@ -44,13 +44,21 @@ def test_the_tables_are_up_to_date(redraw):
     redraw.main(redraw.Args(check=True))
 
 
-def test_a_new_result_is_noticed_and_drawn(redraw, checkout):
+@pytest.fixture
+def new_result(checkout):
     result = checkout / "benchmark/results/speed_atari.csv"
     result.write_text(result.read_text().splitlines()[0] + "\nsb3,1234,7,8,1000,2000,1.0,Some chip,3\n")
-    for name in redraw.FIGURES:
-        (checkout / "docs" / name).unlink()
+
+
+def test_a_new_result_is_noticed(redraw, checkout, new_result):
     with pytest.raises(UserError, match=r"out of date: speed\.md\."):
         redraw.main(redraw.Args(checkout, check=True))
+
+
+@pytest.mark.slow
+def test_a_new_result_is_drawn(redraw, checkout, new_result):
+    for name in redraw.FIGURES:
+        (checkout / "docs" / name).unlink()
     redraw.main(redraw.Args(checkout))
     page = (checkout / "docs/speed.md").read_text()
     assert "|\n| Stable-Baselines3 | 1,234 (1,000–2,000) | 1.00 | 7 | 8 |\n\n" in page

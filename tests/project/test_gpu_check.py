@@ -168,6 +168,7 @@ print(measures.learn(job))
 """
 
 
+@pytest.mark.slow
 def test_training_stops_in_time_and_goes_on_to_its_goal_in_the_next_call(tmp_path):
     def call(goal):
         done = python("-c", LEARN, tmp_path, goal, PYTHONPATH=str(ROOT / "benchmark"))

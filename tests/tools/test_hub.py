@@ -84,6 +84,7 @@ def test_a_revision_keeps_its_policy_and_a_new_upload_drops_the_old_video(server
     assert actions[0] == actions[1] != actions[2] == actions[3]
 
 
+@pytest.mark.slow
 def test_the_commands_upload_and_play_a_run(server, finished, tmp_path):
     uploaded = python("-m", "cleanrl_utils.hub", finished, "--name", "mine")
     assert uploaded.stdout.strip() == f"hf://user/mine@{server.repositories['user/mine'].head}", uploaded.stderr

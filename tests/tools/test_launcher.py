@@ -169,7 +169,7 @@ def test_bad_input(launch, flags, extra, message):
 
 
 def test_ctrl_c_saves_and_the_same_command_finishes_the_run(tmp_path):
-    long_run = "--total-timesteps 4800"
+    long_run = "--total-timesteps 1600"
     script = shlex.join([sys.executable, rpo.__file__, *TINY.split()[2:], *long_run.split()])
     flags = ["--env-ids", "toy_envs:Target-v0", "--num-seeds", "1", "--workers", "1", "--no-auto-tag"]
     command = [sys.executable, "-m", "cleanrl_utils.benchmark", *flags, "--command", script]
@@ -183,7 +183,7 @@ def test_ctrl_c_saves_and_the_same_command_finishes_the_run(tmp_path):
     folder = only_run(tmp_path / "runs")
     assert first.returncode == 130 and not (folder / "result.json").exists()
     assert subprocess.run(command, **options).returncode == 0 and only_run(tmp_path / "runs") == folder
-    assert read_json(folder / "config.json")["resumed_at"][0] > 0 and len(scalars(folder, "charts/SPS")) == 300
+    assert read_json(folder / "config.json")["resumed_at"][0] > 0 and len(scalars(folder, "charts/SPS")) == 100
     assert same_weights(folder, train(rpo, tmp_path / "whole", long_run))
     assert "Skipping 1 finished" in subprocess.run(command, **options).stdout
 

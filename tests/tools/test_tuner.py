@@ -132,6 +132,7 @@ def test_a_stopped_study_goes_on_with_the_same_run(number):
     assert len(configs("trial-0")) == 1 and ("resumed_at" in configs("trial-0")[0]) == (number == signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_study():
     workers = [launched("--space x=2..4 --env-id Hill-1 --num-trials 4 --test-seeds 1", "--gate open") for _ in "ab"]
     wait_until(lambda: len(list(Path("studies").glob("s/runs/*/*/config.json"))) == 2)
