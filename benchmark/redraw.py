@@ -18,7 +18,7 @@ from cleanrl_utils.errors import require, require_extra, short_errors
 
 MARKED = re.compile(r"<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*")
 FIGURES = {  # the file in docs/, and its arguments to rlops
-    "ddpg.png": ["--filters", "ddpg_continuous_action", "ddpg_jax"],
+    "ddpg.png": ["--filters", "ddpg_continuous_action", "ddpg_jax", "--env-ids", "HalfCheetah-v4"],
     "rpo.png": [
         *("--filters", "ppo_fast?cl=PPO", "rpo_fast?cl=RPO"),
         *("--env-ids", *SIX_IDS),

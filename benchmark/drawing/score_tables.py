@@ -152,11 +152,13 @@ def rpo_against_ppo_evaluations(results: Results) -> Table:
 
 
 def ddpg(results: Results) -> Table:
-    table = [["Script", "Last 100 training episodes", "CleanRL's, over three seeds", "Final evaluation"]]
+    table = [["Task", "Script", "Steps", "Training", "CleanRL's training at 1M, three seeds", "Final evaluation"]]
     for title, name, original in (("torch", "ddpg_continuous_action", ""), ("JAX", "ddpg_jax", "_jax")):
-        trained, evaluated = (each(results.final(name, "HalfCheetah-v4", x)) for x in ("train_return", "eval_return"))
-        published = results.published(f"ddpg_continuous_action{original}", "HalfCheetah-v4", "1000000")
-        table.append([title, trained, each(published, " ± "), evaluated])
+        for env_id in results.tasks(name):
+            steps = f"{results.final(name, env_id, 'steps')[0] / 1e6:.1f}M"
+            trained, evaluated = (each(results.final(name, env_id, x)) for x in ("train_return", "eval_return"))
+            published = results.published(f"ddpg_continuous_action{original}", env_id, "1000000")
+            table.append([env_id, title, steps, trained, each(published, " ± "), evaluated])
     return table
 
 
