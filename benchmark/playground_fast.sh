@@ -4,7 +4,7 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 cheap=(AcrobotSwingup{,Sparse} BallInCup Cartpole{Balance,Swingup}{,Sparse} CheetahRun Finger{Spin,TurnEasy,TurnHard})
-cheap+=(PendulumSwingup PointMass Reacher{Easy,Hard})
+cheap+=(PendulumSwingup PointMass Reacher{Easy,Hard} WalkerWalk)
 eight=(BallInCup CartpoleSwingup CheetahRun FingerSpin PendulumSwingup PointMass ReacherEasy WalkerStand)
 status=0
 launch() { python -m cleanrl_utils.benchmark --workers "$(nproc)" "$@" || { status=$?; ((status < 128)) || exit $status; }; }
@@ -12,7 +12,7 @@ launch() { python -m cleanrl_utils.benchmark --workers "$(nproc)" "$@" || { stat
 # Where the physics is slow, PPO has fewer transitions than the preset's, so that a run fits in about 15 minutes of one core.
 ppo="python cleanrl/ppo_playground_jax.py --preset fast --exp-name ppo_playground_jax_fast"
 launch --num-seeds 1 --env-ids "${cheap[@]}" "$@" --command "$ppo"
-launch --num-seeds 1 --env-ids FishSwim Walker{Run,Stand,Walk} "$@" --command "$ppo --total-timesteps 1e6"
+launch --num-seeds 1 --env-ids FishSwim Walker{Run,Stand} "$@" --command "$ppo --total-timesteps 1e6"
 launch --num-seeds 1 --env-ids Hopper{Hop,Stand} "$@" --command "$ppo --total-timesteps 7e5"
 launch --num-seeds 1 --env-ids SwimmerSwimmer6 "$@" --command "$ppo --total-timesteps 4e5 --env-backend warp"
 launch --num-seeds 1 --env-ids Humanoid{Run,Stand,Walk} "$@" --command "$ppo --total-timesteps 2e5"

@@ -271,7 +271,7 @@ class Rollout(TypedDict):
 
 @compiled(graph=False)
 @torch.no_grad()
-def brax_act(policy: TanhPolicy, raw_obs: Tensor, noise: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def brax_act(policy: TanhPolicy, raw_obs: Tensor, noise: Tensor, args: Args) -> tuple[Tensor, ...]:
     """The actions, the samples behind them with their log probabilities, and the normalised observations."""
     obs = policy.normaliser(raw_obs)
     mean, std = policy.distribution(obs)
@@ -494,27 +494,30 @@ def evaluate(args: Args) -> dict[str, float]:
 
 # Presets
 
+_Settings = dict[str, Any]  # by the name of the flag
 
-def sizes(envs: int, unroll: int, batch: int, epochs: int) -> dict[str, Any]:
+
+def sizes(envs: int, unroll: int, batch: int, epochs: int) -> _Settings:
     return {"num_envs": envs, "unroll_length": unroll, "batch_size": batch, "num_updates_per_batch": epochs}
 
 
-def networks(actor: list[int], critic: list[int] | None = None) -> dict[str, Any]:
+def networks(actor: list[int], critic: list[int] | None = None) -> _Settings:
     return {"policy_hidden_layer_sizes": actor, "value_hidden_layer_sizes": critic or [256] * 5}
 
 
-def budget(millions: int, short_length: int | None = None) -> dict[str, Any]:
+def budget(millions: int, short_length: int | None = None) -> _Settings:
     """`short_length` is the time between Brax's periodic resets, where that is less than an episode."""
     restarts = {"short_envs": 0.9375, "short_length": short_length} if short_length else {"short_envs": 0.0}
     return {"total_timesteps": millions * 1_000_000, **restarts}
 
 
-_ByTask = dict[tuple[str, ...], dict[str, Any]]
+_ByTask = dict[tuple[str, ...], _Settings]
 LOCOMOTION = ("Apollo", "Barkour", "Berkeley", "G1", "Go1", "H1", "Op3", "Spot", "T1")
 MANIPULATION = ("Aero", "Aloha", "Leap", "Panda")
 WIDE = networks([512, 256, 128], [512, 256, 128]) | {"privileged_critic": True}
 GENTLE = {"clipping_epsilon": 0.2, "entropy_cost": 0.005}
 GRASPING = {"learning_rate": 1e-3, "entropy_cost": 0.02}
+_PANDA = GRASPING | sizes(envs=2048, unroll=10, batch=512, epochs=8)
 # Playground 0.2.0's settings, by the start of a task's name; later entries win. The defaults are dm_control's.
 TASKS: _ByTask = {
     ("Acrobot", "Swimmer", "WalkerRun"): budget(100, short_length=960),
@@ -536,8 +539,8 @@ TASKS: _ByTask = {
         "max_grad_norm": 1.0,
     },
     ("AlohaSinglePegInsertion",): budget(75) | sizes(envs=1024, unroll=40, batch=512, epochs=8) | networks([256] * 4),
-    ("PandaOpenCabinet",): budget(40) | sizes(envs=2048, unroll=10, batch=512, epochs=8) | GRASPING,
-    ("PandaPickCube",): budget(20) | sizes(envs=2048, unroll=10, batch=512, epochs=8) | GRASPING,
+    ("PandaOpenCabinet",): budget(40) | _PANDA,
+    ("PandaPickCube",): budget(20) | _PANDA,
     ("PandaPickCubeCartesian",): {
         **budget(5) | sizes(envs=1024, unroll=10, batch=256, epochs=8) | networks([256] * 2),
         "num_minibatches": 8,
@@ -575,6 +578,9 @@ FAST_DM_CONTROL = {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 
 _EARLY = ("BallInCup", "CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
 _FAST_TASKS: _ByTask = {
     _EARLY: {"short_envs": 0.75, "short_length": 50},
+    ("FingerSpin", "WalkerWalk"): sizes(envs=128, unroll=32, batch=16, epochs=8),  # updates cost little beside physics
+    ("FingerSpin",): {"entropy_cost": 0.02},
+    ("FingerTurn",): {"action_repeat": 4, "short_length": 25},
     ("Pendulum",): {"entropy_cost": 0.01},
     ("BallInCup",): {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup
     ("Acrobot", "CartpoleSwingupSparse"): {  # only long pushes find their rewards
@@ -591,7 +597,7 @@ DECAY = {"final_lr_share": 0.033}
 VNORM = {"normalize_v_targets": True, "batch_size": 2048}
 ROBOT = SLM_LAB | sizes(envs=2048, unroll=20, batch=4096, epochs=4) | networks([128] * 4)
 ROBOT |= {"discounting": 0.97, "learning_rate": 3e-4}
-SPECS: dict[str, dict[str, Any]] = {
+SPECS: dict[str, _Settings] = {
     "vnorm": CONTROL | VNORM | DECAY,
     "constlr": CONTROL,
     "vnorm_constlr": CONTROL | VNORM,
@@ -603,11 +609,11 @@ SPECS: dict[str, dict[str, Any]] = {
     "loco_go1": ROBOT | WIDE | {"clipping_epsilon": 0.3, "privileged_critic": False},
     "loco_precise": ROBOT | GENTLE,
     "manip_dexterous": ROBOT | WIDE | {"unroll_length": 40, "discounting": 0.99, "privileged_critic": False},
-    "manip_aloha_peg": ROBOT | sizes(envs=2048, unroll=40, batch=4096, epochs=8) | networks([256] * 4, [256] * 3),
+    "manip_aloha_peg": ROBOT | {"unroll_length": 40, "num_updates_per_batch": 8} | networks([256] * 4, [256] * 3),
 }
 
 
-def _for_task(table: _ByTask, task: str) -> dict[str, Any]:
+def _for_task(table: _ByTask, task: str) -> _Settings:
     return {name: x for starts, values in table.items() if task.startswith(starts) for name, x in values.items()}
 
 

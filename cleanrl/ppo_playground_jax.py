@@ -429,27 +429,30 @@ def evaluate(args: Args) -> dict[str, float]:
 
 # Presets
 
+_Settings = dict[str, Any]  # by the name of the flag
 
-def sizes(envs: int, unroll: int, batch: int, epochs: int) -> dict[str, Any]:
+
+def sizes(envs: int, unroll: int, batch: int, epochs: int) -> _Settings:
     return {"num_envs": envs, "unroll_length": unroll, "batch_size": batch, "num_updates_per_batch": epochs}
 
 
-def networks(actor: list[int], critic: list[int] | None = None) -> dict[str, Any]:
+def networks(actor: list[int], critic: list[int] | None = None) -> _Settings:
     return {"policy_hidden_layer_sizes": actor, "value_hidden_layer_sizes": critic or [256] * 5}
 
 
-def budget(millions: int, short_length: int | None = None) -> dict[str, Any]:
+def budget(millions: int, short_length: int | None = None) -> _Settings:
     """`short_length` is the time between Brax's periodic resets, where that is less than an episode."""
     restarts = {"short_envs": 0.9375, "short_length": short_length} if short_length else {"short_envs": 0.0}
     return {"total_timesteps": millions * 1_000_000, **restarts}
 
 
-_ByTask = dict[tuple[str, ...], dict[str, Any]]
+_ByTask = dict[tuple[str, ...], _Settings]
 LOCOMOTION = ("Apollo", "Barkour", "Berkeley", "G1", "Go1", "H1", "Op3", "Spot", "T1")
 MANIPULATION = ("Aero", "Aloha", "Leap", "Panda")
 WIDE = networks([512, 256, 128], [512, 256, 128]) | {"privileged_critic": True}
 GENTLE = {"clipping_epsilon": 0.2, "entropy_cost": 0.005}
 GRASPING = {"learning_rate": 1e-3, "entropy_cost": 0.02}
+_PANDA = GRASPING | sizes(envs=2048, unroll=10, batch=512, epochs=8)
 # Playground 0.2.0's settings, by the start of a task's name; later entries win. The defaults are dm_control's.
 TASKS: _ByTask = {
     ("Acrobot", "Swimmer", "WalkerRun"): budget(100, short_length=960),
@@ -471,8 +474,8 @@ TASKS: _ByTask = {
         "max_grad_norm": 1.0,
     },
     ("AlohaSinglePegInsertion",): budget(75) | sizes(envs=1024, unroll=40, batch=512, epochs=8) | networks([256] * 4),
-    ("PandaOpenCabinet",): budget(40) | sizes(envs=2048, unroll=10, batch=512, epochs=8) | GRASPING,
-    ("PandaPickCube",): budget(20) | sizes(envs=2048, unroll=10, batch=512, epochs=8) | GRASPING,
+    ("PandaOpenCabinet",): budget(40) | _PANDA,
+    ("PandaPickCube",): budget(20) | _PANDA,
     ("PandaPickCubeCartesian",): {
         **budget(5) | sizes(envs=1024, unroll=10, batch=256, epochs=8) | networks([256] * 2),
         "num_minibatches": 8,
@@ -510,6 +513,9 @@ FAST_DM_CONTROL = {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 
 _EARLY = ("BallInCup", "CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
 _FAST_TASKS: _ByTask = {
     _EARLY: {"short_envs": 0.75, "short_length": 50},
+    ("FingerSpin", "WalkerWalk"): sizes(envs=128, unroll=32, batch=16, epochs=8),  # updates cost little beside physics
+    ("FingerSpin",): {"entropy_cost": 0.02},
+    ("FingerTurn",): {"action_repeat": 4, "short_length": 25},
     ("Pendulum",): {"entropy_cost": 0.01},
     ("BallInCup",): {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup
     ("Acrobot", "CartpoleSwingupSparse"): {  # only long pushes find their rewards
@@ -521,7 +527,7 @@ _FAST_TASKS: _ByTask = {
 }
 
 
-def _for_task(table: _ByTask, task: str) -> dict[str, Any]:
+def _for_task(table: _ByTask, task: str) -> _Settings:
     return {name: x for starts, values in table.items() if task.startswith(starts) for name, x in values.items()}
 
 

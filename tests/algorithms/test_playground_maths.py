@@ -217,12 +217,15 @@ def test_every_tasks_preset_is_playgrounds_own():
     ("script", "flags", "expected"),
     [
         (ppo, "--env-id Go1Handstand --preset loco_precise", {"privileged_critic": False, "per_iteration": 40_960}),
-        (ppo, "--env-id playground/FingerSpin --preset fast", {"discounting": 0.95, "num_envs": ppo.FAST["num_envs"]}),
+        (ppo, "--env-id playground/FingerSpin --preset fast", {"discounting": 0.95, "stagger": True}),
         (ppo_jax, "--env-id Go1Getup --preset fast", {"privileged_critic": True, "action_repeat": None}),
         (ppo_jax, "--num_timesteps 2e6 --impl warp", {"total_timesteps": 2_000_000, "env_backend": "warp"}),
         (ppo_jax, "--domain_randomization", {"use_domain_randomization": True}),
         (ppo, "--env-id ReacherHard --preset fast", {"short_envs": 0.75, "short_length": 50}),
         (ppo_jax, "--env-id PendulumSwingup --preset fast", {"short_envs": 0.75, "entropy_cost": 0.01}),
+        (ppo_jax, "--env-id FingerSpin --preset fast", {"per_iteration": 4096, "entropy_cost": 0.02}),
+        (ppo, "--env-id FingerTurnHard --preset fast", {"action_repeat": 4, "short_length": 25, "num_envs": 256}),
+        (ppo, "--env-id WalkerWalk --preset fast", {"num_envs": 128, "num_updates_per_batch": 8}),
         (ppo_jax, "--env-id CartpoleSwingup --preset fast", {"short_envs": 0}),  # it pays late
         (ppo_jax, "--env-id BallInCup --preset fast", {"short_envs": 0.75, "action_repeat": 4, "discounting": 0.95}),
         (sac, "--env-id ReacherEasy --preset fast", {"short_envs": 0.75, "short_length": 25, "action_repeat": 4}),
