@@ -658,6 +658,15 @@ FAST_SIMBA |= {"actor_learning_rate": 1e-3}  # at this rate the plain actor's ta
 FAST_GO1 = {"total_timesteps": 45_000, "gamma": 0.97, "num_steps": 3, "actor_learning_rate": 1e-3}
 FAST_GO1 |= {"policy_noise": 0.05, "std_min": 0.05, "std_max": 0.3}  # with more, most rewards are clipped to 0
 FAST_TASKS: dict[str, dict[str, Any]] = {
+    "BallInCup": {  # only a swing finds the cup, and a swing takes long, strong pushes
+        "total_timesteps": 8000,
+        "env_kwargs": {"action_repeat": 4},
+        "short_envs": 0.75,
+        "std_min": 0.3,
+        "std_max": 1.5,
+        "learning_starts": 1500,
+        "saturation_penalty": 0.01,
+    },
     "CartpoleBalance": {"total_timesteps": 6000},
     **dict.fromkeys(("Go1JoystickFlatTerrain", "Go1JoystickRoughTerrain"), FAST_GO1),
 }

@@ -158,6 +158,7 @@ LOCAL = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "12
         ("--preset fast", {"v_max": 500, "reward_normalization": False, "num_envs": 32, "gamma": 0.99}),
         ("--preset fast --env-id Go1Getup", {"reward_normalization": True, "num_updates": 2, "std_max": 0.8}),
         ("--preset fast --env-id Go1JoystickFlatTerrain", {"gamma": 0.97, "std_max": 0.3}),
+        ("--preset fast --env-id BallInCup", {"env_kwargs": {"action_repeat": 4}, "short_envs": 0.75, "std_max": 1.5}),
         ("--preset fast --agent fasttd3_simbav2", {"critic_hidden_dim": 64, "weight_decay": 0}),
         ("--env_name playground/Go1Getup", {"num_updates": 8, "std_max": 0.8, "total_timesteps": 50_000, "v_max": 10}),
         ("--env_name=LeapCubeReorient --gamma 0.97", {"gamma": 0.97, "use_cdq": False, "v_min": -50}),
