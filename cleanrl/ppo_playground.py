@@ -584,9 +584,9 @@ _FAST_TASKS: _ByTask = {
     ("Pendulum",): {"entropy_cost": 0.01},
     ("BallInCup",): {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup
     ("Acrobot", "CartpoleSwingupSparse"): {  # only long pushes find their rewards
-        "action_repeat": 8,
-        "discounting": 0.99,
-        "entropy_cost": 0.02,
+        "action_repeat": 12,
+        "discounting": 0.97,
+        "entropy_cost": 0.05,
         "learning_rate": 1e-3,
     },
 }
