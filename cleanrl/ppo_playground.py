@@ -578,8 +578,8 @@ FAST_DM_CONTROL = {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 
 _EARLY = ("BallInCup", "CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
 _FAST_TASKS: _ByTask = {
     _EARLY: {"short_envs": 0.75, "short_length": 50},
-    ("FingerSpin", "WalkerWalk"): sizes(envs=128, unroll=32, batch=16, epochs=8),  # updates cost little beside physics
-    ("FingerSpin",): {"entropy_cost": 0.02},
+    ("Finger", "WalkerWalk"): sizes(envs=128, unroll=32, batch=16, epochs=8),  # updates cost little beside physics
+    ("Finger",): {"entropy_cost": 0.02},
     ("FingerTurn",): {"action_repeat": 4, "short_length": 25},
     ("Pendulum",): {"entropy_cost": 0.01},
     ("BallInCup",): {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup

@@ -224,7 +224,7 @@ def test_every_tasks_preset_is_playgrounds_own():
         (ppo, "--env-id ReacherHard --preset fast", {"short_envs": 0.75, "short_length": 50}),
         (ppo_jax, "--env-id PendulumSwingup --preset fast", {"short_envs": 0.75, "entropy_cost": 0.01}),
         (ppo_jax, "--env-id FingerSpin --preset fast", {"per_iteration": 4096, "entropy_cost": 0.02}),
-        (ppo, "--env-id FingerTurnHard --preset fast", {"action_repeat": 4, "short_length": 25, "num_envs": 256}),
+        (ppo, "--env-id FingerTurnHard --preset fast", {"action_repeat": 4, "short_length": 25, "num_envs": 128}),
         (ppo, "--env-id WalkerWalk --preset fast", {"num_envs": 128, "num_updates_per_batch": 8}),
         (ppo_jax, "--env-id CartpoleSwingup --preset fast", {"short_envs": 0}),  # it pays late
         (ppo_jax, "--env-id BallInCup --preset fast", {"short_envs": 0.75, "action_repeat": 4, "discounting": 0.95}),
