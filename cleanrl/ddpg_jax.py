@@ -22,11 +22,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from cleanrl_utils import cli, compat, evaluation, export, flags, machine
+from cleanrl_utils import cli, evaluation, export, flags, machine
 from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import importing, require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 with importing("jax"):
     import jax
@@ -276,6 +277,10 @@ def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: Rep
     return new_obs
 
 
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("bounds", "actor_adam", "critic_adam"))
+
+
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
@@ -296,7 +301,7 @@ def train(args: Args) -> Path:
     total = args.total_timesteps // args.per_iteration * args.per_iteration
     metrics = {}
 
-    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for _ in run.refilling(replay):
             actions = explore(obs, policy.act if run.step > args.learning_starts else None, low, high, rng, args)
@@ -381,8 +386,6 @@ def presets(args: Args) -> cli.Presets:
 def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
-
-__getattr__ = compat.released_names("ddpg", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
     cli.main(parse_args, train, evaluate)

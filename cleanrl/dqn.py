@@ -28,6 +28,7 @@ from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observat
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "dqn"  # a run folder opens only in a script with the same value
 TAKES = Takes((gym.spaces.Discrete,))
@@ -124,11 +125,11 @@ class Policy(nn.Module):
 class Agent(nn.Module):
     """All that an update changes, on the learner's device."""
 
-    def __init__(self, q: nn.Module) -> None:
+    def __init__(self, q: nn.Module, args: Args) -> None:
         super().__init__()
         self.q = q
         self.target = deepcopy(q).requires_grad_(False)
-        self.adam = optim.Adam(q.parameters())
+        self.adam = optim.Adam(q.parameters(), args.learning_rate)
 
 
 # The maths
@@ -168,7 +169,7 @@ def epsilon_at(progress: float, args: Args) -> float:
 @compiled()
 def gradient_step(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
     loss, metrics = compute_loss(agent, batch, args)
-    agent.adam.descend(loss, learning_rate=args.learning_rate)
+    optim.descend(agent.adam, loss)
     return {f"losses/{name}": value.detach() for name, value in metrics.items()}
 
 
@@ -224,6 +225,10 @@ def step_envs(
     return new_obs
 
 
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=())
+
+
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
@@ -234,14 +239,14 @@ def train(args: Args) -> Path:
     obs_size = Sizes.of(envs).obs_size
     replay = ReplayBuffer(obs_size, args)
     policy = Policy(obs_size, envs.single_action_space, args)  # it stays on the CPU, beside the simulator
-    agent = Agent(policy.q if device.type == "cpu" else deepcopy(policy.q)).to(device)
+    agent = Agent(policy.q if device.type == "cpu" else deepcopy(policy.q), args).to(device)
     rng = np.random.default_rng(args.seed)
-    modules = nn.ModuleDict({"agent": agent, "policy": policy})
+    modules = {"agent": agent, "policy": policy}
     state = {"modules": modules, "replay": replay, "rng": rng, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.per_iteration * args.per_iteration
     metrics = {}
 
-    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for _ in run.refilling(replay):
             obs = step_envs(envs, obs, policy, epsilon_at(run.step / total, args), rng, replay, run)

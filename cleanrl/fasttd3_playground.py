@@ -22,14 +22,16 @@ from typing import Annotated, Any, Literal, TypedDict
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from cleanrl_utils import cli, compat, distributed, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils import cli, distributed, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
-from cleanrl_utils.shared_training import SharedRun, take_weights
+from cleanrl_utils.shared_training import SharedRun
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "fasttd3_playground"  # a run folder opens only in a script with the same value
 
@@ -214,9 +216,6 @@ def cosine(start: float, end: float, progress: float) -> float:
 
 
 # Networks
-
-# --checkpoint-path needs a run that agrees on these.
-NETWORK_FLAGS = ("agent", "critic_hidden_dim", "actor_hidden_dim", "num_atoms", "v_min", "v_max", "obs_normalization")
 
 
 class Policy(nn.Module):
@@ -434,7 +433,7 @@ def sample(agent: Agent, replay: ReplayBuffer, args: Args) -> Batch:
     return make_batch(agent, replay.columns, written, uniform, written >= args.buffer_size, args)
 
 
-# Training. Random numbers come into the compiled functions as arguments, so that eager runs use the same ones.
+# Training
 
 
 def precision(args: Args, like: Tensor) -> torch.autocast:
@@ -451,10 +450,10 @@ def act(policy: Policy, obs: Tensor, noise: Tensor, args: Args) -> Tensor:
 
 
 @compiled()
-def update_critics(agent: Agent, optimiser: optim.AdamW, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+def update_critics(agent: Agent, optimiser: Optimizer, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     with precision(args, noise):
         loss, means = critic_loss(agent, batch, noise, args)
-    norm = optimiser.descend(loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
+    norm = optim.descend(optimiser, loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
     with torch.no_grad():
         for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
             target.lerp_(online, args.tau)
@@ -468,10 +467,10 @@ def update_critics(agent: Agent, optimiser: optim.AdamW, batch: Batch, noise: Te
 
 
 @compiled()
-def update_actor(agent: Agent, optimiser: optim.AdamW, batch: Batch, args: Args) -> dict[str, Tensor]:
+def update_actor(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     with precision(args, batch["obs"]):
         loss = actor_loss(agent, batch, args)
-    norm = optimiser.descend(loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
+    norm = optim.descend(optimiser, loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
     return {"actor_loss": loss.detach(), "actor_grad_norm": norm}
 
 
@@ -517,6 +516,13 @@ class Explorer:
         self.store(*self.envs.step(self.choose()))
 
 
+# --checkpoint-path takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(
+    fresh=("noise_scales", "discounted_returns", "explorer", "counts"),
+    same=("agent", "critic_hidden_dim", "actor_hidden_dim", "num_atoms", "v_min", "v_max", "obs_normalization"),
+)
+
+
 def train(args: Args) -> Path | None:
     """Train, or continue `args.resume`, and return the run folder. Under torchrun, only the first process has one."""
     args.check()
@@ -529,8 +535,6 @@ def train(args: Args) -> Path | None:
     sizes = Sizes.of(envs)
     replay = ReplayBuffer(sizes, device, args)
     agent = Agent(*sizes, args).to(device)
-    if args.checkpoint_path and not args.resume:
-        take_weights(agent, "agent", ALGORITHM, args, same=NETWORK_FLAGS)
     policy = agent.policy
     scaled = args.amp and args.amp_dtype == "fp16" and device.type == "cuda"
     critic_adam = optim.AdamW(agent.critics.parameters(), args.weight_decay, scaled)
@@ -538,23 +542,26 @@ def train(args: Args) -> Path | None:
     explorer = Explorer(envs, agent, replay, args)
     counts = {"updates": 0}
     state = {  # all that --resume brings back
-        "modules": nn.ModuleDict({"agent": agent, "critic": critic_adam, "actor": actor_adam}),
+        "modules": {"agent": agent, "critic": critic_adam, "actor": actor_adam},
         "replay": replay,
         "noise_scales": explorer.noise_scales,
         "discounted_returns": explorer.returns,
+        "explorer": explorer,
         "counts": counts,
         "envs": envs,
     }
     metrics: dict[str, Any] = {}
 
-    with SharedRun(args, ALGORITHM, __file__, state, policy, args.total_timesteps, device=device) as run:
+    with SharedRun(args, ALGORITHM, __file__, state, policy, args.total_timesteps, WARM_START, device=device) as run:
         explorer.start()
         for _ in run.refilling(replay):
             explorer.step()
         for progress in run.iterations(args.save_interval):  # on a GPU, only logging waits for a result
             learning = run.iteration > args.learning_starts
-            critic_adam.lr.fill_(cosine(args.critic_learning_rate, args.critic_learning_rate_end, progress))
-            actor_adam.lr.fill_(cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress))
+            critic_lr = cosine(args.critic_learning_rate, args.critic_learning_rate_end, progress)
+            optim.set_learning_rate(critic_adam, critic_lr)
+            actor_lr = cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress)
+            optim.set_learning_rate(actor_adam, actor_lr)
             with run.stepping(explorer.choose(), explorer.store):  # with --overlap, the step runs beside this block
                 for _ in range(args.num_updates if learning and replay.written >= args.num_steps else 0):
                     batch = sample(agent, replay, args)
@@ -564,7 +571,7 @@ def train(args: Args) -> Path | None:
                         metrics |= update_actor(agent, actor_adam, batch, args)
             metrics |= run.rate_since(args.learning_starts + args.measure_burnin)
             if run.due(100, or_last=True):
-                rates = {"critic_lr": critic_adam.lr, "actor_lr": actor_adam.lr}
+                rates = {"critic_lr": critic_lr, "actor_lr": actor_lr}
                 run.log({**metrics, **rates, "env_rewards": replay.newest("rewards").mean(), "frame": run.step})
             filming = run.due(args.render_interval)
             if args.eval_episodes != 0 and (run.due(args.eval_interval) or filming):
@@ -689,8 +696,6 @@ def presets(args: Args) -> cli.Presets:
 def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
-
-__getattr__ = compat.released_names("fasttd3", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
     cli.main(parse_args, train, evaluate)

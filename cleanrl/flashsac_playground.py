@@ -31,6 +31,7 @@ from cleanrl_utils.errors import require
 from cleanrl_utils.flags import Alias
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "flashsac_playground"  # a run folder opens only in a script with the same value
 
@@ -363,7 +364,7 @@ class RewardScaler(nn.Module):
         return rewards / torch.maximum((self.var + 1e-8).sqrt(), self.largest / self.limit).float()
 
 
-# Training. Random numbers come into the compiled functions as arguments, so that eager runs use the same ones.
+# Training
 
 
 class ReplayBuffer(Ring):
@@ -465,10 +466,10 @@ def precision(like: Tensor, args: Args) -> torch.autocast:
 def update_actor(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     with precision(noise, args):
         loss, entropy, actions = actor_loss(agent, batch, noise, args)
-    agent.actor_adam.descend(loss)
+    optim.descend(agent.actor_adam, loss)
     project_weights(agent.actor)
     temperature_loss = alpha_loss(agent.log_alpha, entropy, noise.shape[1], args)
-    agent.alpha_adam.descend(temperature_loss)
+    optim.descend(agent.alpha_adam, temperature_loss)
     return {
         "actor/loss": loss.detach(),
         "actor/entropy": entropy,
@@ -482,7 +483,7 @@ def update_actor(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[
 def update_critics(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     with precision(noise, args):
         loss, entropy_cost = critic_loss(agent, batch, noise)
-    agent.critic_adam.descend(loss)
+    optim.descend(agent.critic_adam, loss)
     project_weights(agent.critics)
     with torch.no_grad():
         for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
@@ -497,11 +498,25 @@ def learn(agent: Agent, replay: ReplayBuffer, scaler: RewardScaler, number: int,
     metrics = {}
     if number % args.actor_update_period == 0:
         rate = learning_rate(progress if args.full_actor_schedule else progress / args.actor_update_period, args)
-        agent.actor_adam.lr.fill_(rate)
-        agent.alpha_adam.lr.fill_(rate)
+        optim.set_learning_rate(agent.actor_adam, rate)
+        optim.set_learning_rate(agent.alpha_adam, rate)
         metrics = update_actor(agent, batch, torch.randn_like(batch["actions"]), args)
-    agent.critic_adam.lr.fill_(learning_rate(progress, args))
+    optim.set_learning_rate(agent.critic_adam, learning_rate(progress, args))
     return metrics | update_critics(agent, batch, torch.randn_like(batch["actions"]), args)
+
+
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(
+    fresh=(
+        "atoms",
+        "counts",
+        "explorer.noise",
+        "explorer.steps_to_hold",
+        "explorer.returns",
+        "explorer.obs",
+        "explorer.actions",
+    ),
+)
 
 
 def train(args: Args) -> Path:
@@ -524,7 +539,7 @@ def train(args: Args) -> Path:
     total = args.total_timesteps // args.num_envs * args.num_envs
     metrics: dict[str, Tensor] = {}
 
-    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         explorer.start()
         for _ in run.refilling(replay):
             explorer.store(*envs.step(explorer.choose(policy, run.step >= args.learning_starts)))

@@ -21,12 +21,14 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import DISCRETE, Sizes, Takes, choices, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import require
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "ppo_discrete"  # a run folder opens only in a script with the same value
 TAKES = Takes(DISCRETE)
@@ -335,14 +337,14 @@ def make_batch(agent: Agent, rollout: Rollout, device: torch.device, args: Args)
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: optim.Adam, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
     minibatch: Any = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch, args)
-    optimiser.descend(loss, args.max_grad_norm)
+    optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
 
 
-def learn(agent: Agent, optimiser: optim.Adam, batch: Batch, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics."""
     device = batch["obs"].device
     clipfracs = []
@@ -355,6 +357,10 @@ def learn(agent: Agent, optimiser: optim.Adam, batch: Batch, args: Args) -> dict
     metrics["clipfrac"] = torch.stack(clipfracs).mean()
     metrics["explained_variance"] = 1 - batch["advantages"].var() / batch["returns"].var()
     return {f"losses/{name}": value for name, value in metrics.items()}
+
+
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("policy.menu.start", "scaler.returns"))
 
 
 def train(args: Args) -> Path:
@@ -370,17 +376,18 @@ def train(args: Args) -> Path:
     agent = Agent(obs_size, policy.actor, args).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
     scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 1e-4)}
-    modules = nn.ModuleDict({"agent": agent, "policy": policy, "optimiser": optimiser})
+    modules = {"agent": agent, "policy": policy, "optimiser": optimiser}
     state = {"modules": modules, "scaler": scaler, "envs": envs}  # all that --resume brings back
+    total = args.num_iterations * args.batch_size
 
-    with Run(args, ALGORITHM, __file__, state, policy, args.num_iterations * args.batch_size, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         obs, info = envs.reset(seed=args.seed)
         mask = info.get("action_mask", np.ones((envs.num_envs, policy.menu.real.sum()), bool))
         if not info.get("continued"):  # under --resume, the saved episodes go on if the simulator allows it
             scaler["returns"][:] = 0
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
-            optimiser.lr.fill_(learning_rate)
+            optim.set_learning_rate(optimiser, learning_rate)
             rollout = roll_out(envs, obs, mask, policy, run, args)
             if args.norm_reward:
                 rollout.rewards[:] = scale_rewards(rollout.rewards, rollout.ended, scaler, args.gamma)

@@ -21,12 +21,14 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations, pixels
 from cleanrl_utils.errors import require
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "ppo_pixels"  # a run folder opens only in a script with the same value
 TAKES = Takes((gym.spaces.Discrete,), images=True)
@@ -287,14 +289,14 @@ def roll_out(envs: VectorEnv, obs: np.ndarray, agent: Agent, games: deque[float]
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: optim.Adam, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
     minibatch: Any = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch, args)
-    optimiser.descend(loss, args.max_grad_norm)
+    optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
 
 
-def learn(agent: Agent, optimiser: optim.Adam, batch: Batch, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics."""
     device = batch["obs"].device
     clipfracs = []
@@ -309,6 +311,10 @@ def learn(agent: Agent, optimiser: optim.Adam, batch: Batch, args: Args) -> dict
     return {f"losses/{name}": value for name, value in metrics.items()}
 
 
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("games",))
+
+
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
@@ -321,14 +327,15 @@ def train(args: Args) -> Path:
     agent = Agent(obs_size, envs.single_action_space, pixels.layout_of_envs(envs), args).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
     games: deque[float] = deque(maxlen=20)  # the latest scores
-    modules = nn.ModuleDict({"agent": agent, "optimiser": optimiser})
+    modules = {"agent": agent, "optimiser": optimiser}
     state = {"modules": modules, "games": games, "envs": envs}  # all that --resume brings back
+    total = args.num_iterations * args.batch_size
 
-    with Run(args, ALGORITHM, __file__, state, agent, args.num_iterations * args.batch_size, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, agent, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
-            optimiser.lr.fill_(learning_rate)
+            optim.set_learning_rate(optimiser, learning_rate)
             batch = roll_out(envs, obs, agent, games, run, args)
             metrics = learn(agent, optimiser, batch, args)
             if args.norm_obs:

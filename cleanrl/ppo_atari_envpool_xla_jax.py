@@ -18,9 +18,10 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from cleanrl_utils import cli, compat, evaluation, export, flags, machine
+from cleanrl_utils import cli, evaluation, export, flags, machine
 from cleanrl_utils.errors import importing, require
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 with importing("jax"):
     import jax
@@ -300,6 +301,10 @@ def average_games(latest: np.ndarray, batch: dict[str, Array]) -> dict[str, floa
     return {"charts/avg_episodic_return": score, "charts/avg_episodic_length": length}
 
 
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("adam", "latest"))
+
+
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
@@ -323,7 +328,7 @@ def train(args: Args) -> Path:
     repeatable = {"xla_gpu_exclude_nondeterministic_ops": args.torch_deterministic}
     step = jax_setup.compiled(gradient_step, args, donate=True, scans=True, options=repeatable, network=network)
 
-    with Run(args, ALGORITHM, __file__, state, policy, total, device=device, **setup) as run:
+    with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device, **setup) as run:
         if args.resume:
             print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
         pool = make_pool(args, args.num_envs, 1, run.step)
@@ -413,8 +418,6 @@ def presets(args: Args) -> cli.Presets:
 def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
-
-__getattr__ = compat.released_names("atari", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
     cli.main(parse_args, train, evaluate)

@@ -19,6 +19,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
@@ -26,6 +27,7 @@ from cleanrl_utils.envs import Sizes, joystick, last_observations, playground_ta
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "ppo_locomotion"  # a run folder opens only in a script with the same value
 
@@ -320,7 +322,7 @@ def compute_gae(deltas: Tensor, ended: Tensor, decay: float) -> Tensor:
     return advantages
 
 
-# Training. Random numbers come into the compiled functions as arguments, so that eager runs use the same ones.
+# Training
 
 
 class Rollout(NamedTuple):
@@ -377,18 +379,22 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: optim.Adam, batch: Any, ramp: Tensor, args: Args) -> dict[str, Tensor]:
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, ramp: Tensor, args: Args) -> dict[str, Tensor]:
     loss, metrics = compute_loss(agent, batch, ramp, args)
-    optimiser.descend(loss, args.max_grad_norm)
+    optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
 
 
-def learn(agent: Agent, optimiser: optim.Adam, batch: Any, ramp: Tensor, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimiser: Optimizer, batch: Any, ramp: Tensor, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics."""
     for _ in range(args.update_epochs):
         for rows in torch.randperm(args.batch_size, device=ramp.device).chunk(args.num_minibatches):
             metrics = gradient_step(agent, optimiser, {name: x[rows] for name, x in batch.items()}, ramp, args)
     return {f"losses/{name}": value for name, value in metrics.items()}
+
+
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("memory",))
 
 
 def train(args: Args) -> Path:
@@ -404,18 +410,18 @@ def train(args: Args) -> Path:
     agent = Agent(Sizes.of(envs), envs.dt, args).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
     memory = torch.zeros(envs.num_envs, agent.policy.state_size, device=device)
-    modules = nn.ModuleDict({"agent": agent, "optimiser": optimiser})
+    modules = {"agent": agent, "optimiser": optimiser}
     state = {"modules": modules, "memory": memory, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.batch_size * args.batch_size
 
-    with Run(args, ALGORITHM, __file__, state, agent.policy, total, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, agent.policy, total, WARM_START, device=device) as run:
         obs, info = envs.reset(seed=args.seed)
         obs = obs.clone()  # MJX's is the simulator's own memory
         if not info.get("continued"):  # under --resume, the saved episodes go on if the simulator allows it
             memory.zero_()
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - (1 - args.final_lr_share) * progress)
-            optimiser.lr.fill_(learning_rate)
+            optim.set_learning_rate(optimiser, learning_rate)
             ramp = obs.new_tensor(ramp_at(progress, args))
             batch = make_batch(agent, roll_out(envs, obs, memory, agent.policy, ramp, run, args), args)
             metrics = learn(agent, optimiser, batch, ramp, args)

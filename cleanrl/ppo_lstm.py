@@ -21,12 +21,14 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import DISCRETE, Sizes, Takes, choices, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import require
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "ppo_lstm"  # a run folder opens only in a script with the same value
 TAKES = Takes(DISCRETE)
@@ -348,21 +350,26 @@ def by_env(column: np.ndarray) -> Tensor:
     return torch.from_numpy(column).transpose(0, 1).flatten(0, 1)
 
 
-def learn(agent: Agent, optimiser: optim.Adam, batch: Any, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimiser: Optimizer, batch: Any, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics. Pieces vary in shape, so this is not compiled."""
+    device = next(agent.parameters()).device
     rows_of_envs = torch.arange(args.batch_size).view(args.num_envs, -1)
     clipfracs = []
     for _ in range(args.update_epochs):
         for rows in rows_of_envs[torch.randperm(args.num_envs)].view(args.num_minibatches, -1):
-            minibatch: Any = {name: column[rows].to(optimiser.lr.device) for name, column in batch.items()}
+            minibatch: Any = {name: column[rows].to(device) for name, column in batch.items()}
             loss, metrics = compute_loss(agent, minibatch, args)
-            optimiser.descend(loss, args.max_grad_norm)
+            optim.descend(optimiser, loss, args.max_grad_norm)
             clipfracs.append(metrics["clipfrac"])
         if args.target_kl is not None and metrics["approx_kl"] > args.target_kl:
             break
     metrics["clipfrac"] = torch.stack(clipfracs).mean()
     metrics["explained_variance"] = 1 - batch["advantages"].var() / batch["returns"].var()
     return {f"losses/{name}": value.detach() for name, value in metrics.items()}
+
+
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("policy.menu.start", "scaler.returns", "memory"))
 
 
 def train(args: Args) -> Path:
@@ -381,10 +388,11 @@ def train(args: Args) -> Path:
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
     scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 1e-4)}
     memory = np.zeros((envs.num_envs, policy.state_size), np.float32)
-    modules = nn.ModuleDict({"agent": agent, "policy": policy, "optimiser": optimiser})
+    modules = {"agent": agent, "policy": policy, "optimiser": optimiser}
     state = {"modules": modules, "scaler": scaler, "memory": memory, "envs": envs}  # all that --resume brings back
+    total = args.num_iterations * args.batch_size
 
-    with Run(args, ALGORITHM, __file__, state, policy, args.num_iterations * args.batch_size, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         obs, info = envs.reset(seed=args.seed)
         mask = info.get("action_mask", np.ones((envs.num_envs, policy.menu.real.sum()), bool))
         if not info.get("continued"):  # under --resume, the saved episodes go on if the simulator allows it
@@ -392,7 +400,7 @@ def train(args: Args) -> Path:
             memory[:] = 0
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
-            optimiser.lr.fill_(learning_rate)
+            optim.set_learning_rate(optimiser, learning_rate)
             batch = roll_out(envs, (obs, mask, memory), policy, scaler, run, args)
             metrics = learn(agent, optimiser, batch, args)
             policy.agent.load_state_dict(agent.state_dict())

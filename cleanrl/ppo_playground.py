@@ -24,12 +24,13 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
-from cleanrl_utils import cli, compat, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "ppo_playground"  # a run folder opens only in a script with the same value
 
@@ -255,7 +256,7 @@ def compute_losses(
     return {"policy_loss": policy_loss, "v_loss": value_loss, "entropy_loss": -args.entropy_cost * entropy}
 
 
-# Training. Random numbers come into the compiled functions as arguments, so that eager runs use the same ones.
+# Training
 
 
 class Rollout(TypedDict):
@@ -327,7 +328,7 @@ def brax_step(agent: BraxAgent, batch: Batch, noise: Tensor, args: Args) -> dict
     )
     batch = batch | {"obs": batch["obs"][:-1], "targets": targets, "advantages": advantages}
     losses = compute_losses(agent, batch, values[:-1], noise, 0.25, args)
-    agent.adams[0].descend(sum(losses.values()), args.max_grad_norm)
+    optim.descend(agent.adams[0], sum(losses.values()), args.max_grad_norm)
     return {name: loss.detach() for name, loss in losses.items()}
 
 
@@ -341,6 +342,10 @@ def learn(agent: BraxAgent, batch: Any, args: Args) -> dict[str, Tensor]:
             history.append(RECIPES[args.recipe].step(agent, minibatch, torch.randn_like(minibatch["samples"]), args))
     means = {f"training/{name}": torch.stack([losses[name] for losses in history]).mean() for name in history[0]}
     return means | {"training/total_loss": torch.stack(list(means.values())).sum()}
+
+
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=())
 
 
 def train(args: Args) -> Path:
@@ -358,12 +363,12 @@ def train(args: Args) -> Path:
     state = {"modules": agent, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.per_iteration * args.per_iteration
 
-    with Run(args, ALGORITHM, __file__, state, agent.policy, total, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, agent.policy, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - (1 - args.final_lr_share) * progress)
             for adam in agent.adams:
-                adam.lr.fill_(learning_rate)
+                optim.set_learning_rate(adam, learning_rate)
             rollout, obs = roll_out(envs, obs, agent.policy, run, args)
             metrics = learn(agent, RECIPES[args.recipe].make_batch(agent, rollout, args), args)
             run.log({**metrics, "charts/learning_rate": learning_rate, "training/sps": run.speed()})
@@ -432,8 +437,8 @@ def slm_lab_batch(agent: SlmLabAgent, rollout: Rollout, args: Args) -> Any:
 def slm_lab_step(agent: SlmLabAgent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     """The actor's gradient and the critic's are clipped apart."""
     losses = compute_losses(agent, batch, agent.critic(batch["obs"]).squeeze(-1), noise, 0.5, args)
-    agent.adams[0].descend(sum(loss for name, loss in losses.items() if name != "v_loss"), args.max_grad_norm)
-    agent.adams[1].descend(losses["v_loss"], args.max_grad_norm)
+    optim.descend(agent.adams[0], sum(loss for name, loss in losses.items() if name != "v_loss"), args.max_grad_norm)
+    optim.descend(agent.adams[1], losses["v_loss"], args.max_grad_norm)
     return {name: loss.detach() for name, loss in losses.items()}
 
 
@@ -633,8 +638,6 @@ def presets(args: Args) -> cli.Presets:
 def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
-
-__getattr__ = compat.released_names("playground", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
     cli.main(parse_args, train, evaluate)

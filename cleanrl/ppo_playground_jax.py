@@ -20,11 +20,12 @@ from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
-from cleanrl_utils import cli, compat, evaluation, export, flags, machine, playground
+from cleanrl_utils import cli, evaluation, export, flags, machine, playground
 from cleanrl_utils.envs import playground_task
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import importing, require
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 with importing("jax,playground"):
     import jax
@@ -342,6 +343,10 @@ def initial_state(seed: int, device: int, *entropy: int, sim: MjxEnvs, args: Arg
     return State(agent, sim.start(seed, 1, device, *entropy), keys[-1])
 
 
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("adam", "own"))
+
+
 def train(args: Args) -> list[Path]:
     """Train, or continue `args.resume` and the seeds that were trained beside it, and return the run folders."""
     args.check()
@@ -357,7 +362,7 @@ def train(args: Args) -> list[Path]:
     evaluator = Evaluator(make_env, best_actions, args)
     total = args.total_timesteps // args.per_iteration * args.per_iteration
 
-    with replicas.runs(ALGORITHM, __file__, state, policy_of, total) as runs:
+    with replicas.runs(ALGORITHM, __file__, state, policy_of, total, WARM_START) as runs:
         for progress in replicas.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - (1 - args.final_lr_share) * progress)
             for run, (info, metrics) in zip(runs, replicas.step(learning_rate), strict=True):
@@ -545,10 +550,6 @@ def presets(args: Args) -> cli.Presets:
 def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
-
-__getattr__ = compat.released_names(
-    "playground_jax", globals()
-)  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
     cli.main(parse_args, train, evaluate)

@@ -20,13 +20,15 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from cleanrl_utils import cli, compat, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, gym_task, gym_vector, last_observations
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "rpo"  # a run folder opens only in a script with the same value
 
@@ -326,14 +328,14 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: optim.Adam, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
     minibatch: Any = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch, args)
-    optimiser.descend(loss, args.max_grad_norm)
+    optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
 
 
-def learn(agent: Agent, optimiser: optim.Adam, batch: Batch, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics."""
     device = agent.log_std.device
     clipfracs = []
@@ -350,6 +352,12 @@ def learn(agent: Agent, optimiser: optim.Adam, batch: Batch, args: Args) -> dict
     return {f"losses/{name}": value for name, value in metrics.items()}
 
 
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(
+    fresh=("policy.low", "policy.high", "policy.centre", "policy.scale", "scaler.returns"), same=("rescale_actions",)
+)
+
+
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
@@ -363,16 +371,17 @@ def train(args: Args) -> Path:
     policy.actor.load_state_dict(agent.actor.state_dict())
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
     scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 1e-4)}
-    modules = nn.ModuleDict({"agent": agent, "policy": policy, "optimiser": optimiser})
+    modules = {"agent": agent, "policy": policy, "optimiser": optimiser}
     state = {"modules": modules, "scaler": scaler, "envs": envs}  # all that --resume brings back
+    total = args.num_iterations * args.batch_size
 
-    with Run(args, ALGORITHM, __file__, state, policy, args.num_iterations * args.batch_size, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         obs, info = envs.reset(seed=args.seed)
         if not info.get("continued"):  # under --resume, the saved episodes go on if the simulator allows it
             scaler["returns"][:] = 0
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
-            optimiser.lr.fill_(learning_rate)
+            optim.set_learning_rate(optimiser, learning_rate)
             rollout, obs = roll_out(envs, obs, policy, agent.log_std.detach().exp().cpu(), run, args)
             rollout["rewards"] = scale_rewards(rollout["rewards"], rollout["ended"], scaler, args.gamma)
             metrics = learn(agent, optimiser, make_batch(agent, rollout, args), args)
@@ -460,8 +469,6 @@ def presets(args: Args) -> cli.Presets:
 def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
-
-__getattr__ = compat.released_names("ppo", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
     cli.main(parse_args, train, evaluate)

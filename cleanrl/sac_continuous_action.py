@@ -29,6 +29,7 @@ from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "sac"  # a run folder opens only in a script with the same value
 
@@ -156,9 +157,10 @@ class Agent(nn.Module):
         self.critics = nn.ModuleList(Critic(obs_size, len(low), args) for _ in range(2))
         self.targets = deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.zeros(()))
-        self.actor_adam = optim.Adam(self.actor.parameters())
-        self.critic_adam = optim.Adam(self.critics.parameters())
-        self.alpha_adam = optim.Adam([self.log_alpha])
+        self.actor_adam = optim.Adam(self.actor.parameters(), args.policy_lr)
+        self.critic_adam = optim.Adam(self.critics.parameters(), args.q_lr)
+        self.alpha_adam = optim.Adam([self.log_alpha], args.q_lr)
+        self.critic_steps = nn.Buffer(torch.tensor(0), persistent=False)
 
 
 # The maths
@@ -204,8 +206,8 @@ def critic_step(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[s
     targets = td_targets(agent, batch, noise, args)
     values1, values2 = (critic(batch["obs"], batch["actions"]) for critic in agent.critics)
     error1, error2 = ((values - targets).square().mean() for values in (values1, values2))
-    agent.critic_adam.descend(error1 + error2, learning_rate=args.q_lr)
-    due = agent.critic_adam.steps % args.target_network_frequency == 0
+    optim.descend(agent.critic_adam, error1 + error2)
+    due = agent.critic_steps.add_(1) % args.target_network_frequency == 0
     with torch.no_grad():
         for old, new in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
             old.lerp_(new, args.tau * due)
@@ -222,10 +224,10 @@ def gradient_steps(agent: Agent, batches: dict[str, Tensor], noise: Tensor, args
         metrics = critic_step(agent, batch, critic_noise[i], args)
     for i in range(args.policy_frequency):
         metrics["actor_loss"] = actor_loss(agent, batch["obs"], actor_noise[i], args)
-        agent.actor_adam.descend(metrics["actor_loss"], learning_rate=args.policy_lr)
+        optim.descend(agent.actor_adam, metrics["actor_loss"])
         if args.autotune:
             metrics["alpha_loss"] = alpha_loss(agent, batch["obs"], alpha_noise[i])
-            agent.alpha_adam.descend(metrics["alpha_loss"], learning_rate=args.q_lr)
+            optim.descend(agent.alpha_adam, metrics["alpha_loss"])
     metrics["alpha"] = alpha(agent, args)
     return {f"losses/{name}": metric.detach() for name, metric in metrics.items()}
 
@@ -274,6 +276,10 @@ def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: Rep
     return new_obs
 
 
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("actor.centre", "actor.scale", "critic_steps"))
+
+
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
@@ -284,21 +290,20 @@ def train(args: Args) -> Path:
     low, high = finite_bounds(envs.single_action_space, args.unbounded_scale)
     replay = ReplayBuffer(obs_size, action_size, args)
     agent = Agent(obs_size, low, high, args).to(device)
-    policy = agent.actor
     rng = np.random.default_rng(args.seed)
     state = {"modules": agent, "replay": replay, "rng": rng, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.per_iteration * args.per_iteration
     metrics = {}
 
-    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, agent.actor, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for _ in run.refilling(replay):
-            actions = explore(obs, policy if run.step > args.learning_starts else None, low, high, rng)
+            actions = explore(obs, agent.actor if run.step > args.learning_starts else None, low, high, rng)
             obs = step_envs(envs, obs, actions, replay, run)
         for _ in run.iterations(args.checkpoint_interval):
             learning = run.step >= args.learning_starts
             for _ in range(args.policy_frequency):
-                actions = explore(obs, policy if learning else None, low, high, rng)
+                actions = explore(obs, agent.actor if learning else None, low, high, rng)
                 obs = step_envs(envs, obs, actions, replay, run)
             for _ in range(args.num_updates if learning else 0):
                 sampled = replay.sample(rng, args.policy_frequency, args.batch_size)
@@ -308,11 +313,11 @@ def train(args: Args) -> Path:
             if run.due(100 * args.num_envs, or_last=True):
                 run.log(metrics)
             if args.eval_episodes and run.due(args.eval_interval):
-                run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+                run.log_evaluation(score(agent.actor.act, args, run.videos(args.capture_video)))
         if args.eval_episodes:
-            run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+            run.log_evaluation(score(agent.actor.act, args, run.videos(args.capture_video)))
         if args.export_onnx:
-            export_onnx(policy, run.folder)
+            export_onnx(agent.actor, run.folder)
         run.finish()
     return run.folder
 

@@ -23,13 +23,14 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor, nn
 
-from cleanrl_utils import cli, compat, evaluation, export, flags, machine, optim, torch_setup
+from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "sac_playground"  # a run folder opens only in a script with the same value
 
@@ -234,7 +235,7 @@ def alpha_loss(agent: Agent, obs: Tensor, noise: Tensor) -> Tensor:
     return -agent.log_alpha.exp() * (log_probs.mean() - noise.shape[1])
 
 
-# Training. Random numbers come into the compiled functions as arguments, so that eager runs use the same ones.
+# Training
 
 LARGEST_SAVED_REPLAY = 2e9  # bytes; a larger buffer is saved only with --save-replay
 
@@ -290,7 +291,7 @@ def step_envs(
 def update_critics(agent: Agent, batch: Batch, noise: Tensor, move_targets: bool, args: Args) -> dict[str, Tensor]:
     values = agent.critics(agent.policy.normaliser(batch["obs"]), batch["actions"])
     errors = (values - soft_targets(agent, batch, noise, args)).square().mean(1)
-    agent.critic_adam.descend(errors.sum())
+    optim.descend(agent.critic_adam, errors.sum())
     with torch.no_grad():
         if move_targets:
             for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
@@ -309,10 +310,10 @@ def update_critics(agent: Agent, batch: Batch, noise: Tensor, move_targets: bool
 def update_actor(agent: Agent, raw_obs: Tensor, noises: Tensor, args: Args) -> dict[str, Tensor]:
     obs = agent.policy.normaliser(raw_obs)
     metrics = {"actor_loss": actor_loss(agent, obs, noises[0], args)}
-    agent.actor_adam.descend(metrics["actor_loss"])
+    optim.descend(agent.actor_adam, metrics["actor_loss"])
     if args.autotune:
         metrics["alpha_loss"] = alpha_loss(agent, obs, noises[1])
-        agent.alpha_adam.descend(metrics["alpha_loss"])
+        optim.descend(agent.alpha_adam, metrics["alpha_loss"])
     metrics["alpha"] = agent.alpha(args)
     return {f"losses/{name}": metric.detach() for name, metric in metrics.items()}
 
@@ -325,6 +326,10 @@ def learn(agent: Agent, batch: Batch, number: int, args: Args) -> dict[str, Tens
         for _ in range(args.policy_frequency):
             metrics |= update_actor(agent, batch["obs"], torch.randn(2, *noise.shape, device=noise.device), args)
     return metrics
+
+
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("counts",))
 
 
 def train(args: Args) -> Path:
@@ -344,7 +349,7 @@ def train(args: Args) -> Path:
     total = args.total_timesteps // args.per_iteration * args.per_iteration
     metrics: dict[str, Tensor] = {}
 
-    with Run(args, ALGORITHM, __file__, state, agent.policy, total, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, agent.policy, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for _ in run.refilling(replay):
             obs = step_envs(envs, obs, agent.policy, replay, run.step >= args.learning_starts, run, args)
@@ -462,8 +467,6 @@ def presets(args: Args) -> cli.Presets:
 def parse_args(argv: list[str] | None = None) -> Args:
     return cli.parse_args(Args, argv, ALGORITHM, presets, __doc__)
 
-
-__getattr__ = compat.released_names("playground", globals())  # for programs that import older names; a copy can drop it
 
 if __name__ == "__main__":
     cli.main(parse_args, train, evaluate)

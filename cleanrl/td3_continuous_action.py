@@ -28,6 +28,7 @@ from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run
+from cleanrl_utils.warm_start import WarmStart
 
 ALGORITHM = "td3"  # a run folder opens only in a script with the same value
 
@@ -145,8 +146,8 @@ class Agent(nn.Module):
         self.critics = nn.ModuleList(Critic(obs_size, len(low), args) for _ in range(2))
         self.target_actor = deepcopy(self.actor).requires_grad_(False)
         self.target_critics = deepcopy(self.critics).requires_grad_(False)
-        self.actor_adam = optim.Adam(self.actor.parameters())
-        self.critic_adam = optim.Adam(self.critics.parameters())
+        self.actor_adam = optim.Adam(self.actor.parameters(), args.learning_rate)
+        self.critic_adam = optim.Adam(self.critics.parameters(), args.learning_rate)
 
 
 # The maths
@@ -196,9 +197,9 @@ def gradient_steps(agent: Agent, batches: Batch, noise: Tensor, args: Args) -> d
     for obs, actions, targets in zip(batches["obs"], batches["actions"], all_targets, strict=True):
         error1, value1 = critic_loss(agent.critics[0], obs, actions, targets)
         error2, value2 = critic_loss(agent.critics[1], obs, actions, targets)
-        agent.critic_adam.descend(error1 + error2, learning_rate=args.learning_rate)
+        optim.descend(agent.critic_adam, error1 + error2)
     loss = actor_loss(agent.actor, agent.critics[0], obs)
-    agent.actor_adam.descend(loss, learning_rate=args.learning_rate)
+    optim.descend(agent.actor_adam, loss)
     move_towards(agent.target_actor, agent.actor, args.tau)
     move_towards(agent.target_critics, agent.critics, args.tau)
     metrics = {"qf1_loss": error1, "qf1_values": value1, "actor_loss": loss}
@@ -253,6 +254,10 @@ def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: Rep
     return new_obs
 
 
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
+WARM_START = WarmStart(fresh=("actor.centre", "actor.scale", "target_actor.centre", "target_actor.scale"))
+
+
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
@@ -263,21 +268,20 @@ def train(args: Args) -> Path:
     low, high = finite_bounds(envs.single_action_space, args.unbounded_scale)
     replay = ReplayBuffer(obs_size, action_size, args)
     agent = Agent(obs_size, low, high, args).to(device)
-    policy = agent.actor
     rng = np.random.default_rng(args.seed)
     state = {"modules": agent, "replay": replay, "rng": rng, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.per_iteration * args.per_iteration
     metrics = {}
 
-    with Run(args, ALGORITHM, __file__, state, policy, total, device=device) as run:
+    with Run(args, ALGORITHM, __file__, state, agent.actor, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for _ in run.refilling(replay):
-            actions = explore(obs, policy.act if run.step > args.learning_starts else None, low, high, rng, args)
+            actions = explore(obs, agent.actor.act if run.step > args.learning_starts else None, low, high, rng, args)
             obs = step_envs(envs, obs, actions, replay, run)
         for _ in run.iterations(args.checkpoint_interval):
             learning = run.step >= args.learning_starts
             for _ in range(args.policy_frequency):
-                actions = explore(obs, policy.act if learning else None, low, high, rng, args)
+                actions = explore(obs, agent.actor.act if learning else None, low, high, rng, args)
                 obs = step_envs(envs, obs, actions, replay, run)
             for _ in range(args.num_updates if learning else 0):
                 sampled = replay.sample(rng, args.policy_frequency, args.batch_size)
@@ -286,11 +290,11 @@ def train(args: Args) -> Path:
             if run.due(100 * args.num_envs, or_last=True):
                 run.log(metrics)
             if args.eval_episodes and run.due(args.eval_interval):
-                run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+                run.log_evaluation(score(agent.actor.act, args, run.videos(args.capture_video)))
         if args.eval_episodes:
-            run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
+            run.log_evaluation(score(agent.actor.act, args, run.videos(args.capture_video)))
         if args.export_onnx:
-            export_onnx(policy, run.folder)
+            export_onnx(agent.actor, run.folder)
         run.finish()
     return run.folder
 

@@ -2,14 +2,15 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cleanrl_utils import _episode_log, _scripts, _spaces, _state, run_folder
+from cleanrl_utils._attributes import Attributes
 from cleanrl_utils.errors import require
 
 _OF_ROBOTS = ("tracking_share", "fall_rate")
@@ -66,6 +67,40 @@ class Player:
         return actions if torch.is_tensor(obs) else actions.cpu().numpy()
 
 
+@contextmanager
+def deployed(seed: int) -> Iterator[Callable[..., Any]]:
+    """Yield `acting(act, *inputs)`, which puts each torch module that `act` first calls in evaluation mode.
+
+    In here nothing is compiled, and torch's random numbers come from `seed`. Afterwards all is as it was.
+    """
+    if "torch" not in sys.modules:
+        yield lambda act, *inputs: act(*inputs)
+        return
+    import torch
+
+    from cleanrl_utils import compiling
+
+    modes: dict[torch.nn.Module, bool] = {}
+
+    def switch(module: torch.nn.Module, inputs: Any) -> None:
+        if module not in modes:
+            modes.update({part: part.training for part in module.modules() if part not in modes})
+            module.eval()
+
+    def acting(act: Callable[..., Any], *inputs: Any) -> Any:
+        with nullcontext() if modes else torch.nn.modules.module.register_module_forward_pre_hook(switch):
+            return act(*inputs)
+
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus), compiling.paused():
+        torch.manual_seed(seed)
+        try:
+            yield acting
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+
 def _require_enough(scored: int, cut: int) -> None:
     what = f"{cut} of {scored + cut} evaluation episodes were cut for a NaN or infinite value"
     require(scored and (cut <= 1 or 19 * cut <= scored), f"{what}; {_episode_log.NONFINITE_REMEDY}")
@@ -76,7 +111,7 @@ def _require_enough(scored: int, cut: int) -> None:
 def play(envs: Any, act: Callable[[Any], Any], args: Any, videos: Sequence[Path] = ()) -> Scores:
     """Play --eval-episodes episodes, in rounds that count each env's first, so that short ones are not favoured.
 
-    The first rounds are filmed, one to each of `videos`.
+    torch modules act in evaluation mode. The first rounds are filmed, one to each of `videos`.
     """
     if args.evaluate:
         _spaces.require_fit(args.evaluate, _spaces.of_envs(envs), "--evaluate")
@@ -88,11 +123,13 @@ def play(envs: Any, act: Callable[[Any], Any], args: Any, videos: Sequence[Path]
         playing = np.arange(envs.num_envs) < wanted - number * envs.num_envs
         finished = []
         video = videos[number] if number < len(videos) else None
-        with envs.unwrapped.watching(video) if video or args.render else nullcontext() as show:
+        watching = envs.unwrapped.watching(video) if video or args.render else nullcontext()
+        with watching as show, deployed(args.seed + number) as acting:
             while playing.any():
                 if show and playing[0]:
                     show()
-                actions = act(obs, info.get("action_mask"), first) if isinstance(act, Player) else act(obs)
+                more = (info.get("action_mask"), first) if isinstance(act, Player) else ()
+                actions = acting(act, obs, *more)
                 first = False
                 obs, _, terminated, truncated, info = envs.step(actions)
                 finished += [episode for episode in _episode_log.episodes(info) if playing[episode.place]]
@@ -110,8 +147,20 @@ def videos(args: Any, each_episode: bool = False) -> list[Path]:
     return [Path(args.evaluate, "videos", f"{name}.mp4") for name in names] if args.capture_video else []
 
 
+def attributes(policy: Callable[[], Any], ignored: Iterable[Any] = ()) -> Attributes:
+    """What policy.npz holds beside the `state_dict` of `policy()`."""
+    return Attributes(policy, policy, ignored, learning=False)
+
+
 def load(policy: Any, folder: str | None, script: str) -> None:
-    """Fill `policy` from a run folder, with a warning if other code than `script` trained it."""
+    """Fill `policy` from a run folder, in evaluation mode, with a warning if other code than `script` trained it."""
     _scripts.compare(Path(script), Path(str(folder)), run_folder.read_config(Path(str(folder)), "run"), resuming=False)
-    with run_folder.restoring(str(folder), "policy") as saved:
-        _state.restore(policy, saved)
+    with run_folder._fitting(str(folder), "policy"):
+        saved = run_folder._read(Path(str(folder)), "policy", exact=True)
+        if "attributes" in saved:
+            own = attributes(lambda: policy)
+            own.load_state_dict(saved["attributes"])
+            own.require_swaps("make load_policy do that too")
+        _state.restore(policy, saved["state"])
+    if _state.is_torch(policy, "nn.Module"):
+        policy.eval()

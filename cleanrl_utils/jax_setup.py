@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 
 from cleanrl_utils import console, machine, processor
 from cleanrl_utils._watch import Watch
@@ -55,7 +56,10 @@ class _Compiled:
     changes is compiled in again, a few times at most."""
 
     def __init__(self, function: Callable[..., Any], args: Any, transform: Callable[..., Any], fixed: dict) -> None:
-        self.function, self.args, self.transform, self.fixed = function, args, transform, fixed
+        self.__wrapped__ = self.function = function
+        self.args = args
+        self.transform = transform
+        self.fixed = fixed
         self.scheduled: list[str] = []
         self.compilations = 0
         self.compile()
@@ -70,7 +74,7 @@ class _Compiled:
         self.call = self.transform(call)
         self.called = False
         self.flags = vars(flags).copy()
-        self.watch = Watch(self.function, (), arrays=True)
+        self.watch = Watch(self.function, (*self.fixed.values(), type(flags), *self.flags.values()))
 
     def __call__(self, *inputs: Any) -> Any:
         flags = vars(self.args)
@@ -83,6 +87,8 @@ class _Compiled:
             name = (changed or [self.watch.changed()])[0]
             remedy = "make it a float flag, and set that in the loop"
             require(self.compilations < 4, f"{name} keeps changing, and JAX compiles for each value; {remedy}")
+            if self.watch.changed() is not None:
+                jax.clear_caches()  # or a function under `scan` or `jit` would keep its old trace
             print(f"{name} has changed: compiling {self.function.__name__} again.", file=sys.stderr)
             self.compile()
             return self(*inputs)
@@ -141,15 +147,25 @@ def _name(path: Any) -> str:
 
 def to_arrays(tree: Any) -> dict[str, Any]:
     """The leaves of a tree, by their dotted paths."""
-    return {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {_name(path): _key_data(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _key_data(leaf: Any) -> Any:
+    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
 
 
 def from_arrays(like: Any, arrays: dict[str, Any]) -> Any:
     """The inverse of `to_arrays`, for a tree with the structure and shapes of `like`."""
 
     def leaf(path: Any, expected: Any) -> Any:
-        if (array := arrays[_name(path)]).shape != expected.shape:
-            raise ValueError(f"{_name(path)} has shape {array.shape}, not {expected.shape}")
-        return jax.numpy.array(array)
+        array = arrays[_name(path)]
+        array = jax.random.wrap_key_data(array) if _is_key(expected) else jax.numpy.array(array)
+        if array.shape != np.shape(expected):
+            raise ValueError(f"{_name(path)} has shape {array.shape}, not {np.shape(expected)}")
+        return array
 
     return jax.tree.map_with_path(leaf, like)

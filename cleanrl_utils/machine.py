@@ -10,17 +10,15 @@ import random
 import shutil
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numpy as np
 import psutil
 
 from cleanrl_utils.errors import require
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 def cores() -> int:
@@ -153,32 +151,3 @@ def can_compile() -> bool:
 def cache_dir(name: str) -> Path:
     """Where compiled code and downloads are kept between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "cleanrl-fast", name)
-
-
-def compile_torch(function: F, cuda: bool, mode: str = "reduce-overhead") -> F:
-    """Compile `function`, with any `torch.autograd.grad` in it, as one graph that is kept on disk between runs.
-
-    `mode` applies on a GPU, where "reduce-overhead" replays the graph as a CUDA graph.
-    """
-    from cleanrl_utils import _inductor
-
-    return cast(F, _inductor.compile_graph(function, mode if cuda else None))
-
-
-def compile_torch_once(function: F) -> F:
-    """Compile a small CPU function for the arguments of its first call, and never check them again.
-
-    torch.compile's checks on each call cost more than a small network does. Later calls must pass tensors of the
-    same shapes and the same modules, and only tensors' contents may change: any Python value is frozen.
-    """
-    from cleanrl_utils import _inductor
-
-    compiled: Any = None
-
-    def call(*args: Any) -> Any:
-        nonlocal compiled
-        if compiled is None:
-            compiled = _inductor.compile_unchecked(function, args)
-        return compiled(*args)
-
-    return cast(F, call)

@@ -11,6 +11,7 @@ from cleanrl_utils import machine
 class Ring:
     """Named float32 columns of `size` rows, and boolean ones for `flags`. On a torch `device` they are tensors."""
 
+    IN_STATE_DICT = ("written", "refill", "columns")  # a subclass's further attributes are saved beside those
     largest_saved = 2e9  # bytes; a larger buffer is saved only with --save-replay
 
     def __init__(

@@ -13,6 +13,7 @@ import numpy as np
 from cleanrl_utils import cli, jax_setup, run_folder
 from cleanrl_utils.errors import require
 from cleanrl_utils.training import Run, _Stopped
+from cleanrl_utils.warm_start import STOCK, WarmStart
 
 
 def _stacked(trees: list[Any]) -> Any:
@@ -102,7 +103,13 @@ class Replicas:
 
     @contextmanager
     def runs(
-        self, algorithm: str, script: str, state: dict[str, Any], policy_of: Callable[[Any], Any], total: int
+        self,
+        algorithm: str,
+        script: str,
+        state: dict[str, Any],
+        policy_of: Callable[[Any], Any],
+        total: int,
+        warm_start: WarmStart = STOCK,
     ) -> Iterator[list[Run]]:
         """A run for each seed. The first is opened last, so that it gets the stop signal; it has the launcher's key."""
         setup: dict[str, Any] = {"device": ",".join(map(str, self.devices)), "backend": self.sim.backend}
@@ -116,7 +123,15 @@ class Replicas:
             policy = partial(lambda agent: jax_setup.to_arrays(policy_of(agent.value())), agent)
             keyless = {"run_key": None} if index else {}
             own.run = Run(
-                args, algorithm, script, {"modules": agent, "own": own, **state}, policy, total, **setup, **keyless
+                args,
+                algorithm,
+                script,
+                {"modules": agent, "own": own, **state},
+                policy,
+                total,
+                warm_start,
+                **setup,
+                **keyless,
             )
             self.all.append(own.run)
         with ExitStack() as stack:

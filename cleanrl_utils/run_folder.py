@@ -24,7 +24,7 @@ from cleanrl_utils import _scripts, _stop, processor, storage
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.logger import Logger
 
-FORMAT_VERSION = 2  # the newest. In 1, which `open_run` writes by default, each script lays its checkpoint out itself
+FORMAT_VERSION = 3
 LIBRARIES = (
     "cleanrl-fast",
     "torch",
@@ -56,7 +56,7 @@ class Run:
             header = {"format_version": self.config["format_version"], "run_id": self.config["run_id"], "step": step}
             self._saving = True
             log = self.logger.state()
-            storage.save_tree(self.folder / "policy.npz", {**header, "state": policy})
+            storage.save_tree(self.folder / "policy.npz", {**header, **policy})
             storage.save_tree(self.folder / "checkpoint.npz", {**header, "log": log, "state": checkpoint})
             self._saving = False
 
@@ -100,7 +100,7 @@ def _read(folder: Path, name: str, without: str | None = None, exact: bool = Fal
 
 
 def companions(folder: str) -> list[tuple[int, Path]]:
-    """(seed, folder) of a run, and of those that `open_runs` made beside it and that stopped at the same step."""
+    """(seed, folder) of a run, and of the seeds that were trained beside it and stopped at the same step."""
 
     def place(path: Path) -> tuple[str | None, int]:
         return read_config(path, "--resume").get("group"), _read(path, "checkpoint", without="state")["step"]
@@ -141,7 +141,7 @@ def _describe(algorithm: str, script: Path) -> dict[str, Any]:
     with suppress(OSError):
         commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=script.parent, capture_output=True, text=True).stdout
     return {
-        "format_version": 1,
+        "format_version": FORMAT_VERSION,
         "algorithm": algorithm,
         "script": script.name,
         "run_id": uuid.uuid4().hex,
@@ -241,16 +241,3 @@ def open_run(args: Any, algorithm: str, script: str, total_steps: int, **setup: 
         _opened(folder, args, algorithm, script, total_steps, setup) as run,
     ):
         yield run
-
-
-@contextmanager
-def open_runs(seeds: list[Any], algorithm: str, script: str, total_steps: int, **setup: object) -> Iterator[list[Run]]:
-    """`open_run` for several seeds of one process. The first run gets the stop signal and the launcher's key."""
-    if len(seeds) > 1 and not seeds[0].resume:
-        setup["group"] = uuid.uuid4().hex[:12]
-    with ExitStack() as stack:
-        keyless = [{"run_key": None} if i else {} for i in range(len(seeds))]
-        opening = [
-            open_run(x, algorithm, script, total_steps, **setup, **key) for x, key in zip(seeds, keyless, strict=True)
-        ]
-        yield [stack.enter_context(context) for context in reversed(opening)][::-1]

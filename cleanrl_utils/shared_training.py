@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cleanrl_utils import _state, cli, distributed, run_folder
+from cleanrl_utils import _state, cli, distributed, run_folder, trees
 from cleanrl_utils.errors import require
 from cleanrl_utils.evaluation import Scores
 from cleanrl_utils.training import Run
@@ -22,10 +22,8 @@ class SharedRun(Run):
     All must make the same calls, since most of them exchange something.
     """
 
-    def __init__(
-        self, args: Any, algorithm: str, script: str, state: dict[str, Any], policy: Any, total: int, **setup: Any
-    ) -> None:
-        super().__init__(args, algorithm, script, state, policy, total, **setup, processes=self._processes())
+    def __init__(self, *inputs: Any, **setup: Any) -> None:
+        super().__init__(*inputs, **setup, processes=self._processes())
         self._own_width = self._width
         self._width *= self._processes()
         self.total *= self._width
@@ -69,7 +67,7 @@ class SharedRun(Run):
             count = run_folder.read_config(Path(self.args.resume), "--resume").get("processes", 1)
             require(count == self._processes(), f"--resume: this run needs torchrun --nproc-per-node {count}")
         self._stack.enter_context(distributed.joined(self._setup["device"]))
-        distributed.copy_from_rank_zero(self.state["modules"])
+        distributed.copy_from_rank_zero(_state.joined(self.state)["modules"])
 
     def _in_charge(self, context: AbstractContextManager[Any]) -> Any:
         return self._stack.enter_context(distributed.on_rank_zero(context))
@@ -96,7 +94,7 @@ class SharedRun(Run):
 
 def _on_host(tree: Any) -> Any:
     """Copies, since pickling a view would send all of the storage behind it."""
-    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("cpu", copy=True), tree)
+    return trees.map_tensors(lambda x: x.to("cpu", copy=True), tree)
 
 
 def take_weights(module: torch.nn.Module, name: str, algorithm: str, args: Any, same: tuple[str, ...]) -> None:

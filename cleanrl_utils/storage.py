@@ -1,10 +1,11 @@
 """Files that are replaced atomically, and trees of arrays that are saved without pickle."""
 
+import functools
 import json
 import os
 import sys
 import zipfile
-from collections import deque
+from collections import deque, namedtuple
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -45,11 +46,11 @@ def _outline(value: Any, arrays: dict[str, Any]) -> Any:
         return {"__items__": [[_outline(key, arrays), _outline(item, arrays)] for key, item in value.items()]}
     if isinstance(value, list | tuple | set | frozenset | deque):
         items = [_outline(item, arrays) for item in value]
-        return (
-            items
-            if isinstance(value, list | deque)
-            else {"__tuple__" if isinstance(value, tuple) else "__set__": items}
-        )
+        if isinstance(value, deque):
+            return {"__deque__": items, "maxlen": value.maxlen}
+        if fields := getattr(value, "_fields", None):
+            return {"__named__": items, "fields": fields}
+        return items if isinstance(value, list) else {"__tuple__" if isinstance(value, tuple) else "__set__": items}
     if isinstance(value, bytes):
         return {"__bytes__": value.hex()}
     if value is None or isinstance(value, bool | int | float | str):
@@ -57,6 +58,8 @@ def _outline(value: Any, arrays: dict[str, Any]) -> Any:
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return {"__number__": value.item(), "dtype": value.dtype.name}
     name, is_tensor = str(len(arrays)), hasattr(value, "detach")
+    if is_tensor and str(value.dtype) == "torch.bfloat16":  # NumPy has no such type
+        value = value.float()
     arrays[name] = np.asarray(value.detach().cpu() if is_tensor else value)
     require(
         arrays[name].dtype != object,
@@ -65,17 +68,28 @@ def _outline(value: Any, arrays: dict[str, Any]) -> Any:
     return {"__array__": name, "tensor": is_tensor}
 
 
+@functools.cache
+def _named_tuple(*fields: str) -> Any:
+    """It stands in for a class of the user's, which a file must not choose."""
+    return namedtuple("Saved", fields)
+
+
 def _filled(value: Any, arrays: Any, exact: bool) -> Any:
     """The inverse of `_outline`."""
     match value:
         case list():
             return [_filled(item, arrays, exact) for item in value]
         case {"__array__": name}:
-            return sys.modules["torch"].from_numpy(arrays[name]) if exact and value.get("tensor") else arrays[name]
+            is_tensor = exact and value.get("tensor") and "torch" in sys.modules
+            return sys.modules["torch"].from_numpy(arrays[name]) if is_tensor else arrays[name]
         case {"__items__": items}:
             return {_filled(key, arrays, True): _filled(item, arrays, exact) for key, item in items}
         case {"__tuple__": items}:
             return (tuple if exact else list)(_filled(items, arrays, exact))
+        case {"__named__": items, "fields": fields}:
+            return _named_tuple(*fields)(*_filled(items, arrays, exact))
+        case {"__deque__": items, "maxlen": longest}:
+            return deque(_filled(items, arrays, exact), longest) if exact else _filled(items, arrays, exact)
         case {"__set__": items}:
             return set(_filled(items, arrays, True))
         case {"__bytes__": text}:

@@ -5,6 +5,7 @@ import json
 import math
 import shutil
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,9 +15,25 @@ from typing import Any, Self
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from cleanrl_utils import _episode_log, _overlap, _spaces, _state, _warm_start, compat, machine, replay, run_folder
-from cleanrl_utils.errors import EnvError, require
+from cleanrl_utils import (
+    _attributes,
+    _episode_log,
+    _format_1,
+    _overlap,
+    _spaces,
+    _state,
+    cli,
+    evaluation,
+    machine,
+    replay,
+    run_folder,
+)
+from cleanrl_utils._attributes import Attributes
+from cleanrl_utils._variables import Variables, script_frame
+from cleanrl_utils.envs import statistics_check
+from cleanrl_utils.errors import EnvError, UserError, require
 from cleanrl_utils.evaluation import Scores
+from cleanrl_utils.warm_start import STOCK, Source, WarmStart
 
 _DIVERGED = "the loss is no longer finite; the last good checkpoint is kept. Try a lower learning rate"
 
@@ -28,23 +45,34 @@ class _Stopped(Exception):
 class Run:
     """Entering it restores `state` under --resume, and switches `@compiled` on. Leaving it closes the envs.
 
-    `state` names all that a checkpoint holds: anything with `state_dict` and `load_state_dict`, vector envs, NumPy
-    generators, arrays, tensors, and lists and dicts of those or of plain values. The global generators, and any flag
-    that the loop changes, are saved too. `policy` is what --evaluate loads, or a function that returns it. The run ends
-    after `total` transitions. `setup` is printed and recorded. Under --init-from, entering it fills
-    `state["modules"]` from that run; under --upload-model, leaving it uploads a finished one.
+    A checkpoint holds all that can be reached from `state`, the global generators, and any flag that the loop changes.
+    `policy` is what --evaluate loads, or a function that returns it. If the script assigns a new object to a variable
+    that held one of these, the new one is saved. The run ends after `total` transitions. `setup` is printed and
+    recorded. Under --init-from, entering it fills `state` from that run as `warm_start` says; under --upload-model,
+    leaving it uploads a finished one.
     """
 
     def __init__(
-        self, args: Any, algorithm: str, script: str, state: dict[str, Any], policy: Any, total: int, **setup: Any
+        self,
+        args: Any,
+        algorithm: str,
+        script: str,
+        state: dict[str, Any],
+        policy: Any,
+        total: int,
+        warm_start: WarmStart = STOCK,
+        **setup: Any,
     ) -> None:
         self.args = args
-        self.state = state
         self.total = total
         self.step = 0  # transitions so far
         self.folder: Any = None  # the Path, from the first iteration on
         self._script = algorithm, script
-        self._policy = policy
+        self._variables = Variables(script_frame(script), state, policy)
+        self._warm_start = warm_start
+        self._attributes = Attributes(lambda: self.state, lambda: _state.joined(self.state), ignored=(args, self))
+        self._of_policy = evaluation.attributes(lambda: self._variables.policy, ignored=(args, self))
+        self._has_lost = False  # whether the state has gained an object that --resume could not rebuild
         self._setup = setup
         self._device = setup["device"] if hasattr(setup.get("device"), "type") else None  # torch's
         self._envs: Any = next((x for x in state.values() if isinstance(x, VectorEnv)), None)
@@ -65,6 +93,10 @@ class Run:
         self._open: Any = None  # the folder's own `Run`, in the process that has the folder
 
     # What a script calls
+
+    @property
+    def state(self) -> dict[str, Any]:
+        return self._variables.state
 
     def iterations(self, checkpoint_interval: int) -> Iterator[float]:
         """Yield the share of the run that is done, until all is. Saves when due, and saves and exits on a signal."""
@@ -148,11 +180,18 @@ class Run:
             self._open._saving = self.args.save_model  # if this fails after a signal, the run must not look saved
         self._flush()
         if self.args.save_model:
+            self._variables.follow_policy()
             flags = {name: x for name, x in vars(self.args).items() if x != self._first_flags.get(name)}
-            checkpoint = {name: self._capture(value) for name, value in self.state.items()}
-            checkpoint["run"] = _state.capture(self._own) | {"flags": flags}
-            policy = self._policy.state_dict() if hasattr(self._policy, "state_dict") else self._policy()
-            self._store(checkpoint, policy)
+            attributes = self._attributes.state_dict()
+            if attributes["lost"] and not self._has_lost:
+                self._has_lost = True
+                what = _attributes.unbuildable(attributes["lost"][0])
+                print(f"{what}. To --resume, the script must make it before the run starts.", file=sys.stderr)
+            checkpoint = {name: self._capture(value) for name, value in _state.joined(self.state).items()}
+            checkpoint["run"] = _state.capture(self._own) | {"flags": flags, "attributes": attributes}
+            policy = self._variables.policy
+            weights = policy.state_dict() if hasattr(policy, "state_dict") else policy()
+            self._store(checkpoint, {"state": weights, "attributes": self._of_policy.state_dict()})
 
     def finish(self) -> None:
         """Write and print the result, with the last evaluation."""
@@ -174,8 +213,8 @@ class Run:
                 self._stack.callback(self._envs.close)
                 same_step = self._envs.metadata.get("autoreset_mode") == AutoresetMode.SAME_STEP
                 require(same_step, "the vector env must be made with autoreset_mode=AutoresetMode.SAME_STEP")
-            _state.check(self.state)
-            require("run" not in self.state, "the state's name 'run' is taken; choose another")
+                statistics_check.refuse_gymnasiums(self._envs)
+            self._require_savable()
             self._begin_from_another()
             self._unbounded = self._nonfinite_weights()  # such as the bounds of an action that has none
             if getattr(self.args, "upload_model", False):
@@ -192,7 +231,13 @@ class Run:
 
                 mode = getattr(self.args, "compile_mode", "reduce-overhead")
                 bf16 = getattr(self.args, "bf16", False)
-                self._stack.enter_context(compiling._switched_on(self._device.type == "cuda", mode, bf16))
+                self._stack.enter_context(
+                    compiling.switched_on(
+                        mode if self._device.type == "cuda" else None,
+                        bf16,
+                        lambda: self._open and self._open.stop_signal,
+                    )
+                )
             if getattr(self.args, "overlap", False) and _overlap.is_possible(self._envs, self._device):
                 self._simulator_thread = self._stack.enter_context(_overlap.second_thread())
             stack = self._stack.pop_all()
@@ -214,15 +259,23 @@ class Run:
             hub._upload_trained(self.folder, self.args)
         return handled
 
+    def _require_savable(self) -> None:
+        require("run" not in self.state, "the state's name 'run' is taken; choose another")
+        for name, value in self.state.items():
+            require(_state.is_mutable(value), f"the state's {name!r} cannot be restored in place: keep it in a dict")
+        for what in self._attributes.unsavable() if self.args.save_model else ():
+            remedy = "keep its state in numbers or arrays, or give its holder state_dict and load_state_dict"
+            raise UserError(f"the state's {what} cannot be saved; {remedy}")
+
     def _begin_from_another(self) -> None:
-        """FastTD3's --checkpoint-path is the same idea, and its scripts take those weights themselves."""
-        source = getattr(self.args, "init_from", None) or getattr(self.args, "checkpoint_path", None)
-        if source and not self.args.resume:
-            run_folder.read_config(Path(source), "--init-from")
+        flag = "init_from" if hasattr(self.args, "init_from") else "checkpoint_path"  # FastTD3's name for it
+        if (folder := getattr(self.args, flag, None)) and not self.args.resume:
+            source = Source(folder, cli.flag(flag), self._script[0], self.args)
             if "spaces" in self._setup:
-                _spaces.require_fit(source, self._setup["spaces"], "--init-from")
-            if hasattr(self.args, "init_from"):
-                _warm_start.take(self.state, self._script[0], self.args)
+                _spaces.require_fit(folder, self._setup["spaces"], cli.flag(flag))
+            source.fill(self.state, self._attributes, self._warm_start)
+            frame = self._variables.frame
+            source.require_same_policy(self._of_policy, frame.f_globals.get("load_policy") if frame else None)
 
     def _after_env_failure(self, error: Exception) -> None:
         """The learner is sound, so save it. An env that was unusable from its first step leaves no folder."""
@@ -237,13 +290,18 @@ class Run:
         saved = run_folder._read(Path(self.args.resume), "checkpoint", exact=True)
         self.step = self._began = saved["step"]
         with run_folder._fitting(self.args.resume, "checkpoint"):
-            checkpoint = self._own_part(compat._upgraded(saved, self.args))
+            checkpoint = self._own_part(_format_1.upgraded(saved, self.args))
             own = checkpoint["run"]
-            for name, value in self.state.items():
+            if "attributes" in own:
+                self._attributes.load_state_dict(own.pop("attributes"))
+            for name, value in _state.joined(self.state).items():
                 if name in checkpoint:
                     require(_state.restore(value, checkpoint[name]) is value, f"the state's {name!r} has another shape")
-                else:
+                elif _state.capture(value) is not None:
                     print(f"The checkpoint has no {name!r}, so that starts afresh.")
+            for name, weight in self._weights().items():
+                restored = _state.same(weight, checkpoint["modules"].get(name, weight))
+                require(restored, f"{name} shares its memory with another weight, which it did not when it was saved")
             self._saved_flags = own.pop("flags")
             _state.restore(self._own, own)  # last, since replaying episodes may draw random numbers
 
@@ -276,6 +334,7 @@ class Run:
 
     def _end_iteration(self, checkpoint_interval: int, show: bool = True) -> None:
         require(self.step > self._began, "an iteration took no step: call run.record(info) after each envs.step")
+        self._attributes.require_swaps("under --resume the script must do that again, before the run or in its loop")
         if self.due(checkpoint_interval):
             self.save()
         if show and self._open and (time.monotonic() - self._shown > 0.1 or self.step >= self.total):
@@ -286,12 +345,17 @@ class Run:
         if self._open:
             self._open.logger.scalars(self.step, values)
 
+    def _weights(self) -> dict[str, Any]:
+        captured = _state.capture(_state.joined(self.state).get("modules", {}))
+        return {name: x for name, x in captured.items() if _state.is_array(x)}
+
     def _nonfinite_weights(self) -> set[str]:
-        weights = _state.capture(self.state.get("modules", {}))
+        weights = self._weights()
         finite = {name: x.isfinite() if hasattr(x, "cpu") else np.isfinite(x) for name, x in weights.items()}
         return {name for name, x in finite.items() if not x.all()}
 
     def _flush(self) -> None:
+        self._variables.follow()
         require(not self._nonfinite_weights() - self._unbounded, _DIVERGED)
         steps = self._all_steps()
         if self._open:

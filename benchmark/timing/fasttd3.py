@@ -45,7 +45,7 @@ class Parts:
             self.explorer.step()
 
     def compiling(self) -> AbstractContextManager[None]:
-        return compiling._switched_on(GPU, self.args.compile_mode) if self.args.compile else nullcontext()
+        return compiling.switched_on(self.args.compile_mode if GPU else None) if self.args.compile else nullcontext()
 
     def sample(self) -> fasttd3.Batch:
         return fasttd3.sample(self.agent, self.explorer.replay, self.args)

@@ -35,7 +35,7 @@ def time_update(flags: list[str], bf16: bool, rounds: int) -> tuple[float, float
 
     with FlopCounterMode(display=False) as counter:
         seconds(2)
-    with compiling._switched_on(False, "default", bf16):
+    with compiling.switched_on(bf16=bf16):
         seconds(2)
         updates = 2 * round(1 + 1 / seconds(2))
         return counter.get_total_flops() / 2, statistics.median(seconds(updates) for _ in range(rounds))

@@ -107,8 +107,8 @@ class GymnasiumBridge(HostBridge):
         saved = saved or {}
         self.unplayed = {}
         self.layers = saved.get("layers", self.layers)
-        for name in self.spread.description.forgetful:
-            print(f"{name} has no state_dict, so whatever it kept from earlier episodes starts afresh.")
+        for name in self.spread.description.unsavable:
+            print(f"The wrapper's {name} could not be saved, so it starts afresh.")
         restored = False
         if saved.get("actions") is not None and saved["counters"]["obs"].shape == self.obs.shape:
             self._restore_counters(saved["counters"])

@@ -11,8 +11,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
-from cleanrl_utils import _state
-from cleanrl_utils.envs import DISCRETE, _masks, choices, gym_task
+from cleanrl_utils import _places, _state
+from cleanrl_utils._attributes import Attributes
+from cleanrl_utils.envs import DISCRETE, _masks, choices, gym_task, statistics_check
 from cleanrl_utils.envs._checked import Checked
 from cleanrl_utils.envs._host import Step
 from cleanrl_utils.errors import UserError
@@ -25,11 +26,13 @@ class Description(NamedTuple):
     action_space: Any
     time_limit: int
     fps: float
-    forgetful: list[str]  # the added wrappers that have no `state_dict`
+    is_wrapped: bool  # whether `make_env` added any wrapper
+    unsavable: list[str]  # what those hold that no checkpoint can
 
 
 def completed(env: gym.Env, time_limit: int | None) -> gym.Env:
     """`env` with whatever a user's `make_env` has left out: a check of its results, a time limit and a score."""
+    statistics_check.refuse_gymnasiums(env)
     env = env if gym_task._is_trusted(env) else Checked(env)
     limits = [layer._max_episode_steps for layer in _state.layers(env) if isinstance(layer, TimeLimit)]
     if not limits or (time_limit and time_limit < min(limits)):
@@ -38,12 +41,18 @@ def completed(env: gym.Env, time_limit: int | None) -> gym.Env:
     return env if has_score else gym_task.RecordScore(env)
 
 
-def describe(env: Any) -> Description:
+def _wrappers_attributes(env: gym.Env, args: Any) -> Attributes:
+    """Of the added wrappers that have no `state_dict`."""
+    parts = _places.own_parts(gym_task._added_wrappers(env))
+    return Attributes(lambda: parts, ignored=(args, *_state.layers(env)))
+
+
+def describe(env: Any, wrappers: Attributes) -> Description:
     time_limit = min(layer._max_episode_steps for layer in _state.layers(env) if isinstance(layer, TimeLimit))
     dt = getattr(env.unwrapped, "dt", None)
     fps = 1 / float(dt) if isinstance(dt, numbers.Real) and dt else env.metadata.get("render_fps") or 30
-    forgetful = [type(x).__name__ for x in gym_task._added_wrappers(env) if not hasattr(x, "state_dict")]
-    return Description(env.observation_space, env.action_space, time_limit, fps, forgetful)
+    is_wrapped = bool(gym_task._added_wrappers(env))
+    return Description(env.observation_space, env.action_space, time_limit, fps, is_wrapped, wrappers.unsavable())
 
 
 def box_keys(space: Any) -> list[str] | None:
@@ -141,10 +150,11 @@ class Share(GymnasiumSim):
             on_failure.pop_all()
         super().__init__(envs, box_keys(envs[0].observation_space) if envs else None)
         self.make = make
+        self.wrappers = [_wrappers_attributes(env, make.keywords["args"]) for env in envs]
         Share.alive += count
 
     def describe(self) -> list[Description]:
-        return [describe(env) for env in self.envs[:1]]
+        return list(map(describe, self.envs[:1], self.wrappers))
 
     def results(self, ids: np.ndarray) -> list[tuple[float, int, dict[str, float]]]:
         """Each episode's score and length, and the numbers in its last `info`."""
@@ -163,7 +173,11 @@ class Share(GymnasiumSim):
         return list(map(_masks.read, self.envs, self.seen, self.infos, sources))
 
     def save(self) -> list[tuple[np.ndarray, dict[str, Any]]]:
-        return [(np.array(x), _state.capture_layers(env)) for x, env in zip(self.actions, self.envs, strict=True)]
+        saved = []
+        for actions, env, wrappers in zip(self.actions, self.envs, self.wrappers, strict=True):
+            attributes = {"attributes": wrappers.state_dict()} if wrappers.root() else {}
+            saved.append((np.array(actions), _state.capture_layers(env) | attributes))
+        return saved
 
     def play_again(self, seeds: list[int], episodes: list[np.ndarray]) -> np.ndarray:
         """The observations that the episodes reach, with NaN for one that ends too soon, having ignored its seed."""
@@ -177,8 +191,23 @@ class Share(GymnasiumSim):
         return obs
 
     def restore_layers(self, states: list[dict[str, Any]]) -> None:
-        for env, saved in zip(self.envs, states, strict=True):
+        for env, wrappers, saved in zip(self.envs, self.wrappers, states, strict=True):
+            if "attributes" in saved:
+                wrappers.load_state_dict(saved["attributes"])
             _state.restore_layers(env, saved)
+
+    def refuse_learning_wrappers(self) -> None:
+        """It spoils the envs."""
+
+        def play() -> None:
+            self.reset(np.arange(1), [0])
+            for _ in range(3):
+                (action,) = as_actions(_plain_action(self)[None], self.envs[0].action_space)
+                if any(self.step_one(0, action)[2:]):
+                    break
+
+        if self.envs and gym_task._added_wrappers(self.envs[0]):
+            statistics_check.refuse_any(self.envs[0], play)
 
     def set_flags(self, flags: dict[str, Any]) -> None:
         vars(self.make.keywords["args"]).update(flags)
@@ -190,6 +219,7 @@ class Share(GymnasiumSim):
         super().close()
         Share.alive -= len(self.envs)
         self.envs = []
+        self.wrappers = []
 
 
 def _plain_action(share: Share) -> np.ndarray:

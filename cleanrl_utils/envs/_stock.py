@@ -9,7 +9,6 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils import _state
-from cleanrl_utils._watch import is_plain
 from cleanrl_utils.envs import gym_task
 
 _RANDOM = np.random.Generator, np.random.RandomState, random.Random
@@ -22,7 +21,7 @@ def _same(ours: Any, theirs: Any, seen: set[int]) -> bool:
         return False
     if ours is theirs or isinstance(ours, _RANDOM) or id(ours) in seen:
         return True
-    if is_plain(ours) or isinstance(ours, bytes | np.ndarray):
+    if isinstance(ours, (*_state.PLAIN, np.ndarray)):
         return np.array_equal(ours, theirs) or repr(ours) == repr(theirs) == "nan"
     seen.add(id(ours))
     if type(ours).__name__ == "MjModel" and hasattr(ours, "__setstate__") and not hasattr(ours, "ptr"):

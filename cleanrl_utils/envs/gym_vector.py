@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from cleanrl_utils import _spaces, compat, export, machine, pools
+from cleanrl_utils import _spaces, _state, export, machine, pools
 from cleanrl_utils.envs import DISCRETE, Takes, _names, _stock, _takes, gym_task, pixels
 from cleanrl_utils.envs._envpool import EnvPoolBridge
 from cleanrl_utils.envs._gymnasium import GymnasiumBridge, MaskingBridge, Spread
@@ -63,7 +63,7 @@ def spaces(make_env: MakeEnv, args: Any) -> tuple[int, Any]:
 
 
 def _make(make_env: MakeEnv, args: Any, training: bool, render_mode: str | None) -> gym.Env:
-    env = compat._made_by(make_env, args.env_id, render_mode, args, training)
+    env = make_env(args.env_id, render_mode, args, training)
     require(isinstance(env, gym.Env), f"make_env must return a gymnasium.Env, and returned {type(env).__name__}")
     return completed(env, args.max_episode_steps)
 
@@ -91,11 +91,9 @@ def _vector_env(
     make = partial(_make, make_env, args=args, training=training, render_mode=render_mode)
     stream = (int(training),) if device is None else (machine._rank(), int(training))
     if args.env_id.startswith(_names.ISAAC):
-        return _isaac(
-            compat._made_by(make_env, args.env_id, None, args, training), args, training, count, restarts, device
-        )
+        return _isaac(make_env(args.env_id, None, args, training), args, training, count, restarts, device)
     if takes.images is not False and pixels.is_game(args.env_id):
-        game = compat._made_by(make_env, args.env_id, None, args, training)
+        game = make_env(args.env_id, None, args, training)
         remedy = "wrap the vector env, or change the Game's options"
         require(
             isinstance(game, pixels.Game), f"EnvPool steps all games at once, so make_env cannot wrap one; {remedy}"
@@ -121,6 +119,8 @@ def _vector_env(
         spread = _spread(make, count, args.num_workers, always=device is not None)
         try:
             _takes.check(spread.description, args, training, takes)
+            if training and spread.description.is_wrapped:
+                _refuse_learning_wrappers(make_env, args)
         except UserError:
             spread.close()
             raise
@@ -133,6 +133,16 @@ def _vector_env(
     from cleanrl_utils.envs.tensors import ToTorch
 
     return ToTorch(envs, device)
+
+
+def _refuse_learning_wrappers(make_env: MakeEnv, args: Any) -> None:
+    """On an env like evaluation's. A wrapper that only training has, such as a curriculum, may do as it likes."""
+    generators = _state.Generators()
+    before = generators.state_dict()
+    make = partial(_make, make_env, args=args, training=False, render_mode=None)
+    with closing(_spread(make, 1, None, always=False)) as spread:
+        spread.team.map(Share.refuse_learning_wrappers)
+    generators.load_state_dict(before)
 
 
 def _isaac(env: gym.Env, args: Any, training: bool, count: int, restarts: Restarts, device: Any) -> VectorEnv:

@@ -101,7 +101,7 @@ class MjxEnvs:
         self.action_size = env.action_size
         self.time_limit = self.steps_per_episode(args)
         wrappers = playground_task._added_wrappers(env)
-        self.watches = [Watch(type(layer).step, (layer,), named=True, arrays=True) for layer in wrappers]
+        self.watches = [Watch(type(layer).step, (layer,)) for layer in wrappers]
         self.first_limits, self.usual_limits = (restarts or Restarts()).limits(count, self.time_limit)
 
     def spaces(self) -> _spaces.Spaces:

@@ -116,7 +116,7 @@ def test_the_two_scripts_agree_over_twenty_updates(script):
     twins = Twins("--hidden-size 32 --learning-rate 1e-3 --tau 0.1", compiled=script)
     _, replay = collected(ddpg, "--env-id toy_envs:CounterEnds-v0", 40)
     before, rng = as_flax(twins.agent.actor), np.random.default_rng(0)
-    with compiling._switched_on(False, "default") if script is ddpg else nullcontext():
+    with compiling.switched_on() if script is ddpg else nullcontext():
         for _ in range(10):
             np.testing.assert_allclose(*twins.update(replay.sample(rng, 2, 16)), rtol=1e-4)
     for name in ("actor", "critic", "target_actor", "target_critic"):

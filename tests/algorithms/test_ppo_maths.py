@@ -184,7 +184,7 @@ def test_compiled_steps_are_one_graph_and_agree_with_eager(device):
     eager, compiled = learner(rpo, start), learner(rpo, start)
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    with compiling._switched_on(device == "cuda", "reduce-overhead"):
+    with compiling.switched_on("reduce-overhead" if device == "cuda" else None):
         for i, rows in enumerate(torch.arange(160, device=device).split(8)):
             for _, optimiser in (eager, compiled):
                 optimiser.lr.fill_(1e-3 * (1 - i / 20))

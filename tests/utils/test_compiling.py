@@ -63,7 +63,7 @@ def test_a_change_is_noticed_wherever_the_value_is_kept(change, name, monkeypatc
 
 def test_a_small_function_follows_a_schedule_with_few_compilations(capsys):
     act, net, flags = compiling.compiled(small=True)(run), Net(), Flags()
-    with compiling._switched_on(False, "default"):
+    with compiling.switched_on():
         for step in range(1, 9):
             net.inner.temperature = step / 2
             assert act(net, torch.ones(2), flags).tolist() == [step / 2] * 2
@@ -74,7 +74,7 @@ def test_a_value_that_cannot_be_an_input_ends_in_eager_mode_with_the_remedy(caps
     compile = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, dynamic=None, **_: compile(f, dynamic=dynamic, backend="eager"))
     repeat, flags = compiling.compiled()(lambda x, args: sum(x for _ in range(args.repeats))), Flags()
-    with compiling._switched_on(False, "default"):
+    with compiling.switched_on():
         for flags.repeats in range(1, 9):
             assert repeat(torch.ones(1), flags).item() == flags.repeats
     assert capsys.readouterr().err.count("fill_()") == 1

@@ -10,7 +10,8 @@ import torch
 from helpers import read_json, resume, same_weights
 from scripts import launcher
 
-from cleanrl_utils import _cpu_graph, compiling, console, machine, processor
+from cleanrl_utils import compiling, console, machine, processor
+from cleanrl_utils.compiling import internals
 from cleanrl_utils.errors import UserError
 
 ZEN_3 = {"vendor_id": "AuthenticAMD", "model name": "AMD EPYC", "cpu family": "25", "model": "1", "flags": "avx2"}
@@ -54,7 +55,7 @@ def test_each_kind_of_product_keeps_its_value_and_only_large_ones_are_rounded(fa
     torch.compiler.reset()
     torch.manual_seed(0)
     inputs = torch.randn(256, 128), torch.randn(128, 128), torch.randn(128)
-    with compiling._switched_on(False, "default", bf16):
+    with compiling.switched_on(bf16=bf16):
         found = compiling.compiled()(products)(*inputs)
     errors = [((x - y).norm() / y.norm()).item() for x, y in zip(found, products(*inputs), strict=True)]
     assert all(x.dtype == torch.float32 for x in found) and max(errors[2:]) < 1e-6
@@ -64,7 +65,7 @@ def test_each_kind_of_product_keeps_its_value_and_only_large_ones_are_rounded(fa
 def test_large_products_go_to_onednn():
     inputs = torch.ones(256, 128), torch.ones(128, 128), torch.ones(128)
     graph = torch.fx.experimental.proxy_tensor.make_fx(products, tracing_mode="fake")(*inputs).graph
-    _cpu_graph.CpuPass(bf16=False, onednn=True)(graph)
+    internals.CpuPass(bf16=False, onednn=True)(graph)
     assert sum("onednn" in str(node.target) for node in graph.nodes) == 2
 
 
