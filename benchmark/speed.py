@@ -14,6 +14,7 @@ python benchmark/speed.py --algorithm presets           # the off-policy fast pr
 python benchmark/speed.py --algorithm memory            # the off-policy scripts' memory as their buffers fill
 python benchmark/speed.py --algorithm workers           # a slow env with and without worker processes
 python benchmark/speed.py --algorithm release           # every script beside the release
+python benchmark/speed.py --algorithm internals         # scripts with and without each use of torch's private API
 """
 
 import importlib
@@ -38,6 +39,7 @@ BENCHMARKS = {  # module, function, default task
     "presets": ("timing.presets", "main", "dm_control/walker-run-v0"),
     "memory": ("timing.off_policy", "buffer_memory", "HalfCheetah-v4"),
     "workers": ("timing.workers", "main", "small_tasks:ShortEpisodes-v0"),
+    "internals": ("timing.release", "internals", ""),
     "release": ("timing.release", "main", ""),
 }
 

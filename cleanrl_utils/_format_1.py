@@ -46,9 +46,17 @@ def _process(own: dict[str, Any], counters: dict[str, Any], steps: int, args: An
     return state | {"run": {"generators": generators, "episodes": episodes, "flags": {}}}
 
 
+def _sac_attributes(modules: dict[str, Any]) -> dict[str, Any]:
+    """In format 2, SAC counted its critics' steps by their optimiser's."""
+    steps = {("modules", "critic_steps"): modules["critic_adam.steps"]} if "critic_adam.steps" in modules else {}
+    return {"values": steps, "kinds": {}, "swapped": [], "lost": [], "first_shapes": {}, "on_gpu": []}
+
+
 def upgraded(checkpoint: dict[str, Any], args: Any) -> dict[str, Any]:
     """A checkpoint's state, in today's layout."""
     saved = checkpoint["state"]
+    if checkpoint["format_version"] == 2 and "targets.0.network.0.weight" in saved["modules"]:
+        saved["run"]["attributes"] = _sac_attributes(saved["modules"])
     if checkpoint["format_version"] > 1:
         return dict(saved)
     processes = saved.get("ranks", [saved])

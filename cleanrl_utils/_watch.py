@@ -91,6 +91,8 @@ class Watch:
             self.follow_class(value)
         elif hasattr(value, "__dict__") and not hasattr(value, "__array__"):
             self.namespaces.append(vars(value))
+            if _is_users_class(type(value)):  # an attribute of its class may come to be shadowed
+                self.note_named(vars(value), [key for key, x in vars(type(value)).items() if isinstance(x, PLAIN)])
             self.follow((type(value), vars(value).get("__wrapped__")), name)
             if not _is_users_class(type(value)):  # a library's object, such as a config, reads its own attributes
                 self.note_named(vars(value), [key for key, x in vars(value).items() if isinstance(x, dict)])

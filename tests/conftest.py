@@ -4,7 +4,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # each worker has a core, and idle thre
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
-from copies import copy_of, no_physics  # noqa: F401  (fixtures)
+from copies import copy_of, no_physics, tracing_only  # noqa: F401  (fixtures)
 
 from cleanrl import ppo_continuous_action, rpo_continuous_action
 

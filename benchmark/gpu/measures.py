@@ -28,7 +28,7 @@ def _rate(job: Job, more: str) -> float:
     with tempfile.TemporaryDirectory() as runs:
         folder = job.train(Path(runs), f"--eval-episodes 0 --no-save-model {more}")
         if "--no-cuda" not in more:
-            job.require_gpu(folder)
+            job.require_gpu(run_folder.read_config(folder, "the run"))
         marks = logged_marks(folder)
     (began, first), (ended, last) = marks[(len(marks) - 1) // 2], marks[-1]
     return (last - first) / (ended - began)
@@ -95,7 +95,11 @@ def learn(job: Job) -> dict[str, Any]:
     """Train until an evaluation reaches the goal, from where the last call stopped. A run of `lengths` compiles it."""
     runs = job.folder / "runs"
     with tempfile.TemporaryDirectory() as trial:
-        job.require_gpu(job.train(Path(trial), f"--total-timesteps {job.lengths[0]} --no-save-model"))
+        job.require_gpu(
+            run_folder.read_config(
+                job.train(Path(trial), f"--total-timesteps {job.lengths[0]} --no-save-model"), "the run"
+            )
+        )
     seconds = job.take_turn() - SECONDS_TO_SAVE
     log_evaluation = Run.log_evaluation
     reached: list[float] = []

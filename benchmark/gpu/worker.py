@@ -1,7 +1,6 @@
 """One item's process: `python -m gpu.worker ITEM FOLDER CUDA`."""
 
 import importlib
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -33,8 +32,7 @@ class Job:
         (self.folder / "ready").touch()
         return float(sys.stdin.readline())
 
-    def require_gpu(self, run: Path) -> None:
-        config = json.loads((run / "config.json").read_bytes())
+    def require_gpu(self, config: dict[str, Any]) -> None:
         devices = ", ".join(config[key] for key in ("device", "jax_device") if key in config)
         if self.cuda and "cpu" in devices.lower():
             raise RuntimeError(f"it ran on {devices}")

@@ -10,34 +10,69 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from cleanrl_utils.errors import require
 from timing.measuring import logged_marks, write_table
 
 ROOT = Path(__file__).parents[2]
-RELEASE = "cd6cf31"
+RELEASE = "c4e2297"
 WALKER = "--env-id dm_control/walker-run-v0"
+CHEETAH = "--env-id HalfCheetah-v4 --learning-starts 100"
+CARTPOLE = "--env-id CartpoleBalance --preset fast"
+LONG = "--total-timesteps 1e8"
 CASES = {  # script and settings: flags
     ("rpo_continuous_action", "walker-run"): WALKER,
     ("rpo_continuous_action", "walker-run, fast"): f"{WALKER} --preset fast",
     ("ppo_continuous_action", "HalfCheetah"): "",
-    ("ddpg_continuous_action", "HalfCheetah"): "--env-id HalfCheetah-v4 --learning-starts 100",
-    ("ddpg_jax", "HalfCheetah"): "--env-id HalfCheetah-v4 --learning-starts 100",
+    ("ppo", "CartPole"): LONG,
+    ("ppo_lstm", "CartPole"): LONG,
+    ("dqn", "CartPole"): "--learning-starts 100 --total-timesteps 1e7 --exploration-fraction 0",
+    ("pqn", "CartPole"): LONG,
+    ("ddpg_continuous_action", "HalfCheetah"): CHEETAH,
+    ("ddpg_jax", "HalfCheetah"): CHEETAH,
+    ("td3_continuous_action", "HalfCheetah"): CHEETAH,
+    ("sac_continuous_action", "HalfCheetah"): CHEETAH,
     ("fasttd3_continuous_action", "walker-run, fast"): f"{WALKER} --preset fast",
     ("fasttd3_multitask", "MT10, fast"): "--preset fast",
-    ("fasttd3_playground", "CartpoleBalance, fast"): "--env-id CartpoleBalance --preset fast",
-    ("ppo_playground", "CartpoleBalance, fast"): "--preset fast",
-    ("ppo_playground_jax", "CartpoleBalance, fast"): "--preset fast",
-    ("sac_playground", "CartpoleBalance, fast"): "--preset fast --learning-starts 512",
+    ("fasttd3_playground", "CartpoleBalance, fast"): CARTPOLE,
+    ("flashsac_continuous_action", "walker-run, fast"): f"{WALKER} --preset fast --learning-starts 512",
+    ("flashsac_playground", "CartpoleBalance, fast"): f"{CARTPOLE} --learning-starts 512",
+    ("ppo_playground", "CartpoleBalance, fast"): f"{CARTPOLE} {LONG}",
+    ("ppo_playground_jax", "CartpoleBalance, fast"): f"{CARTPOLE} {LONG}",
+    ("sac_playground", "CartpoleBalance, fast"): f"{CARTPOLE} --learning-starts 512",
+    ("ppo_locomotion", "Go1, fast"): "--preset fast",
+    ("ppo_atari_envpool", "Breakout, fast"): "--preset fast",
     ("ppo_atari_envpool_xla_jax", "Breakout"): "",
+}
+WITHOUT = {  # a part of cleanrl_utils/compiling/internals.py: the case that it is kept for, and code that takes it out
+    "Gradients in the graph": (
+        ("rpo_continuous_action", "walker-run"),
+        "tracing = internals.tracing; internals.tracing = lambda gradients: tracing(False)",
+    ),
+    "Calling a graph straight after its guards": (
+        ("ppo", "CartPole"),
+        "made = lambda f: [x.whole for x in compiling._session.functions.values() if x.frame is f and x.shapes]\n"
+        "internals.guarded = lambda frame, _: next(iter(made(frame)), None)",
+    ),
+    "The pass over products, and the CPU's options": (
+        ("flashsac_continuous_action", "walker-run, fast"),
+        "internals.cpu_options = lambda bf16, one_thread: {}",
+    ),
 }
 SECONDS = 12  # the least time over which a rate is taken
 
 
-def start(root: Path, script: str, flags: str, core: int, runs: Path) -> subprocess.Popen:
-    command = ["taskset", "-c", str(core), sys.executable, str(root / "cleanrl" / f"{script}.py"), *flags.split()]
-    command += ["--no-cuda", "--eval-episodes", "0", "--runs-dir", str(runs)]
-    return subprocess.Popen(command, env={**os.environ, "PYTHONPATH": str(root)}, stdout=subprocess.DEVNULL)
+class Side(NamedTuple):
+    root: Path
+    prelude: str = ""  # code that runs before the script
+
+
+def start(side: Side, script: str, flags: str, core: int, runs: Path) -> subprocess.Popen:
+    code = f"{side.prelude}\nimport runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    command = ["taskset", "-c", str(core), sys.executable, "-c", code, str(side.root / "cleanrl" / f"{script}.py")]
+    command += [*flags.split(), "--no-cuda", "--eval-episodes", "0", "--runs-dir", str(runs)]
+    return subprocess.Popen(command, cwd=side.root, stdout=subprocess.DEVNULL)
 
 
 def marks_so_far(runs: Path) -> list[tuple[float, int]]:
@@ -47,13 +82,11 @@ def marks_so_far(runs: Path) -> list[tuple[float, int]]:
     return []
 
 
-def measure(release: Path, script: str, flags: str, core: int) -> list[tuple[float, float]]:
-    """The steps per second and peak MB of the release and of today's script, while they take turns on one core."""
+def measure(sides: list[Side], script: str, flags: str, core: int) -> list[tuple[float, float]]:
+    """The steps per second and peak MB of each side, while they take turns on one core."""
     with tempfile.TemporaryDirectory() as place, ExitStack() as stack:
-        folders = [Path(place, "release"), Path(place, "now")]
-        processes = [
-            start(root, script, flags, core, runs) for root, runs in zip((release, ROOT), folders, strict=True)
-        ]
+        folders = [Path(place, "first"), Path(place, "second")]
+        processes = [start(side, script, flags, core, runs) for side, runs in zip(sides, folders, strict=True)]
         for process in processes:
             stack.enter_context(process)
             stack.callback(process.kill)
@@ -70,25 +103,37 @@ def measure(release: Path, script: str, flags: str, core: int) -> list[tuple[flo
     return list(zip(rates, peaks, strict=True))
 
 
-def main(only: str, rounds: int, output: Path) -> None:
+def compare(sides: list[Side], case: tuple[str, str], rounds: int, names: tuple[str, str]) -> dict[str, object]:
     """Sharing a core, the two meet the same drift in its speed. The rounds go side by side, a core to each."""
     cores = sorted(os.sched_getaffinity(0))
     require(rounds <= len(cores), f"--rounds must be at most {len(cores)}, the number of cores")
+    with ThreadPoolExecutor(rounds) as pool:
+        pairs = list(pool.map(partial(measure, sides, case[0], CASES[case]), cores[:rounds]))
+    ratios = [second[0] / first[0] for first, second in pairs]
+    row: dict[str, object] = {"script": f"`{case[0]}.py`", "settings": case[1]}
+    row["ratio"] = round(statistics.geometric_mean(ratios), 3)
+    row |= {"lowest": round(min(ratios), 3), "highest": round(max(ratios), 3)}
+    for side, name in enumerate(names):
+        row[f"{name}_steps_per_second"] = round(statistics.fmean(pair[side][0] for pair in pairs))
+        row[f"{name}_peak_mb"] = round(statistics.fmean(pair[side][1] for pair in pairs))
+    return row
+
+
+def main(only: str, rounds: int, output: Path) -> None:
     rows = []
-    with tempfile.TemporaryDirectory() as release, ThreadPoolExecutor(rounds) as pool:
+    with tempfile.TemporaryDirectory() as release:
         archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
         require(archive.returncode == 0, f"this benchmark needs the commit {RELEASE}; run `git fetch --unshallow`")
         subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
-        for (script, settings), flags in CASES.items():
-            if only not in script:
-                continue
-            pairs = list(pool.map(partial(measure, Path(release), script, flags), cores[:rounds]))
-            ratios = [new[0] / old[0] for old, new in pairs]
-            row: dict[str, object] = {"script": f"`{script}.py`", "settings": settings}
-            row["ratio"] = round(statistics.geometric_mean(ratios), 3)
-            row |= {"lowest": round(min(ratios), 3), "highest": round(max(ratios), 3)}
-            for side, name in enumerate(("release", "now")):
-                row[f"{name}_steps_per_second"] = round(statistics.fmean(pair[side][0] for pair in pairs))
-                row[f"{name}_peak_mb"] = round(statistics.fmean(pair[side][1] for pair in pairs))
-            rows.append(row)
+        for case in (case for case in CASES if only in case[0]):
+            rows.append(compare([Side(Path(release)), Side(ROOT)], case, rounds, ("release", "now")))
             write_table(rows, output / "speed_release.csv", f"Beside {RELEASE}")
+
+
+def internals(only: str, rounds: int, output: Path) -> None:
+    """What each use of torch's private API earns."""
+    rows = []
+    for part, (case, code) in WITHOUT.items():
+        prelude = f"from cleanrl_utils import compiling; internals = compiling._internals()\n{code}"
+        rows.append({"part": part} | compare([Side(ROOT, prelude), Side(ROOT)], case, rounds, ("without", "with")))
+        write_table(rows, output / "speed_internals.csv", "torch's private API")

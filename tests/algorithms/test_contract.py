@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from helpers import ROOT, evaluate, only_run, python, read_json, resume, scalars, weights
-from scripts import FIXTURES, RELEASED, TINY, argv, load, quick_for
+from scripts import FIXTURES, FORMAT_1, TINY, argv, load, quick_for
 
 from cleanrl_utils.errors import UserError
 
@@ -89,7 +89,7 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
 
     config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
     assert folder.name.rpartition("__")[0] == f"{config['args']['env_id']}__my_idea__1"
-    assert (config["format_version"], config["tags"], config["run_key"]) == (2, ["a", "b"], "job")
+    assert (config["format_version"], config["tags"], config["run_key"]) == (3, ["a", "b"], "job")
     assert {"versions", "git_commit", "device", "backend"} <= config.keys()
     files = {path.name for path in folder.iterdir() if not path.name.startswith("events.out.tfevents.")}
     assert files == {".lock", "config.json", "my_idea.py", "checkpoint.npz", "policy.npz", "result.json"}
@@ -102,7 +102,7 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
 
 
 # The two that are slow here resume a stopped run of that format in test_release.py.
-@pytest.mark.parametrize("name", quick_for(*RELEASED.keys() - {"ppo_playground", "ppo_playground_jax"}, among=RELEASED))
+@pytest.mark.parametrize("name", quick_for(*FORMAT_1.keys() - {"ppo_playground", "ppo_playground_jax"}, among=FORMAT_1))
 def test_a_finished_run_folder_in_format_1_plays_and_resumes(name, tmp_path):
     shutil.unpack_archive(FIXTURES / f"{name}.zip", tmp_path)
     script, folder = load(name), only_run(tmp_path)

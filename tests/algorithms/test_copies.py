@@ -170,12 +170,7 @@ def test_added_state_and_a_flag_that_the_loop_changes_survive_resuming(name, cop
 
 
 @pytest.mark.parametrize("name", quick_for("rpo_continuous_action", "ddpg_jax", "dqn"))
-def test_a_flag_on_a_schedule_takes_effect_without_compiling_each_time(name, copy_of, tmp_path, monkeypatch, capsys):
-    """Torch traces as usual, but generates no code, which would take a minute. The tutorial's test does generate it."""
-    compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, dynamic=None, **_: compile(f, dynamic=dynamic, backend="aot_eager"))
-    monkeypatch.setattr("cleanrl_utils.machine.compile_torch_once", lambda f: f)
-    torch._dynamo.reset()
+def test_a_flag_on_a_schedule_takes_effect_without_compiling_each_time(name, copy_of, tracing_only, tmp_path, capsys):
     flag = next(x for x in ("ent_coef", "entropy_cost", "policy_noise", "gamma") if hasattr(load(name).Args, x))
     loop = re.search(r"        for \w+ in \w+\.iterations\(.*\n", (ROOT / f"cleanrl/{name}.py").read_text())[0]
     script = copy_of(name, (loop, f"{loop}            args.{flag} = next(VALUES)\n"))

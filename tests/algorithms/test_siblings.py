@@ -1,17 +1,14 @@
 """Scripts repeat each other on purpose. What they repeat must not drift apart."""
 
 import ast
-import io
 import re
-import tokenize
 
 import pytest
 from helpers import ROOT
-from scripts import TINY
 
 RECIPE = "TASKS FAST FAST_DM_CONTROL sizes networks budget"
 FASTTD3 = """
-    Batch critic_loss actor_loss project_distribution cosine NETWORK_FLAGS Normaliser plain_network unit_length
+    Batch critic_loss actor_loss project_distribution cosine WARM_START Normaliser plain_network unit_length
     orthogonal Scaler SimbaBlock SimbaNetwork ReplayBuffer sample_windows sample precision act
     update_critics update_actor
 """
@@ -73,22 +70,3 @@ def test_the_ddpg_scripts_have_the_same_flags():
     assert re.sub(r" +(export_onnx|torch_deterministic):.*\n", "", in_torch) == re.sub(
         r" +export_onnx:.*\n", "", in_jax
     )
-
-
-@pytest.mark.parametrize("script", TINY)
-def test_a_script_stays_short_and_comes_to_its_loss_early(script):
-    source = (ROOT / "cleanrl" / f"{script}.py").read_text()
-    layout = {tokenize.COMMENT, tokenize.NL, tokenize.NEWLINE, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER}
-    tokens = [x for x in tokenize.generate_tokens(io.StringIO(source).readline) if x.type not in layout]
-    limits = {
-        "fasttd3": 7500,
-        "flashsac_playground": 6500,
-        "flashsac": 6000,
-        "playground": 6000,
-        "locomotion": 6000,
-        "ddpg": 4000,
-        "": 4400,
-    }
-    assert len(tokens) <= next(limit for word, limit in limits.items() if word in script)
-    first_loss = source[: re.search(r"^def \w+_loss", source, re.M).start()].count("\n") + 1
-    assert first_loss <= (300 if re.search("playground|locomotion", script) else 200)

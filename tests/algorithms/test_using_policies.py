@@ -12,7 +12,7 @@ import pytest
 import torch
 from copies import TORCH
 from helpers import evaluate, only_run, python, read_json, train, weights
-from scripts import FIXTURES, RELEASED, TINY, launcher, load, quick_for
+from scripts import FIXTURES, FORMAT_1, TINY, launcher, load, quick_for
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils import _spaces, evaluation, policy, storage
@@ -102,7 +102,7 @@ def test_each_script_loads_without_its_simulator_and_starts_another_run(name, tm
     assert all(np.array_equal(old[key], new[key]) for key in learnt)
 
 
-@pytest.mark.parametrize("name", [name for name in RELEASED if "atari" not in name and name != "ppo_playground_jax"])
+@pytest.mark.parametrize("name", [name for name in FORMAT_1 if "atari" not in name and name != "ppo_playground_jax"])
 def test_a_released_run_loads_and_acts_as_its_evaluation_does(name, tmp_path, monkeypatch):
     folder = unpacked(name, tmp_path)
     act = policy.load(folder)

@@ -38,6 +38,16 @@ def copy_of(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.fixture
+def tracing_only(monkeypatch):
+    """torch traces, guards and differentiates as usual, but generates no code, which would take most of a minute."""
+    import torch
+
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile(f, backend="aot_eager", **rest))
+    torch.compiler.reset()
+
+
 def wrapping(*lines):
     """The edit that adds these lines to the end of make_env."""
     return "    return env\n", "".join(f"    {line}\n" for line in (*lines, "return env"))

@@ -1,14 +1,9 @@
-"""Every script, with the flags of a tiny run. `python tests/support/scripts.py` writes any fixture that is missing."""
+"""Every script, with the flags of a tiny run."""
 
 import importlib
-import shutil
-import tempfile
-from contextlib import chdir
-from pathlib import Path
 
 import fasttd3_helpers
 import helpers
-import numpy as np
 import playground_helpers as playground
 import pytest
 
@@ -19,7 +14,7 @@ DDPG = (
     "--hidden-size 8 --eval-episodes 2 --checkpoint-interval 32"
 )
 PLAYGROUND, FASTTD3 = f"{playground.ENVS} --checkpoint-interval 48", f"{fasttd3_helpers.TINY} --save-interval 6"
-RELEASED = {  # in cd6cf31
+FORMAT_1 = {  # the scripts of cd6cf31
     "ppo_continuous_action": PPO,
     "rpo_continuous_action": PPO,
     "ddpg_continuous_action": f"{DDPG} --no-compile",
@@ -48,14 +43,15 @@ DISCRETE = {
     "pqn": f"{ON_POLICY} --hidden-sizes 8",
     "dqn": f"{CARTPOLE} --learning-starts 48 --train-frequency 8 --batch-size 8 --hidden-sizes 8",
 }
-TINY = RELEASED | DISCRETE
-TINY |= {
+FORMAT_2 = FORMAT_1 | DISCRETE  # those of c4e2297
+FORMAT_2 |= {
     "ppo_locomotion": f"{ON_POLICY} --hidden-sizes 8",
     "td3_continuous_action": f"{DDPG} --no-compile",
     "sac_continuous_action": f"{DDPG} --no-compile",
     "flashsac_continuous_action": f"{FLASHSAC} --env-id Pendulum-v1 --env-backend gymnasium --num-workers 0",
     "flashsac_playground": f"{FLASHSAC} --env-id CartpoleBalance --num-envs 4 --num-eval-envs 2",
 }
+TINY = FORMAT_2
 
 
 def quick_for(*quick, among=TINY):
@@ -74,22 +70,3 @@ def launcher(name, copy=None):
 
 def argv(name, flags=""):
     return f"{TINY[name]} --no-cuda {flags}".split()
-
-
-def write_fixture(name):
-    """A finished run, zipped. Arrays of over 10,000 numbers, which only Atari's network has, are set to zero."""
-    script = load(name)
-    with tempfile.TemporaryDirectory() as place, chdir(place):
-        script.train(script.parse_args(argv(name)))
-        for path in Path("runs").glob("*/*.npz"):
-            with np.load(path) as file:
-                arrays = dict(file)
-            if large := [key for key, x in arrays.items() if x.size > 10_000 and x.dtype.kind == "f"]:
-                np.savez(path, **arrays | {key: np.zeros_like(arrays[key]) for key in large})
-        shutil.make_archive(str(FIXTURES / name), "zip", Path("runs").resolve())
-
-
-if __name__ == "__main__":
-    for name in RELEASED:
-        if not (FIXTURES / f"{name}.zip").exists():  # one that a release wrote is never replaced
-            write_fixture(name)

@@ -1,0 +1,3 @@
+"""A module of settings, for edits that change another module's attribute."""
+
+scale = 1.0
