@@ -36,7 +36,12 @@ def entries(body: list[ast.stmt], owner: str = "") -> Iterator[tuple[str, str]]:
 
 def reference() -> str:
     lines = ["# Reference", "", "What the scripts call in `cleanrl_utils`. This page is written from the docstrings."]
-    paths = [*sorted(PACKAGE.glob("[!_]*.py")), PACKAGE / "envs/__init__.py", *sorted(PACKAGE.glob("envs/[!_]*.py"))]
+    paths = [
+        *sorted(PACKAGE.glob("[!_]*.py")),
+        PACKAGE / "compiling/__init__.py",
+        PACKAGE / "envs/__init__.py",
+        *sorted(PACKAGE.glob("envs/[!_]*.py")),
+    ]
     for path in paths:
         name = ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__")
         if name in TOOLS:

@@ -100,6 +100,18 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "Start-up, cold (s)": "{startup_cold_s:.0f}",
         "Peak (MB)": "{peak_mb:,.0f}",
     },
+    "speed_release": {
+        "Script": "{script}",
+        "Settings": "{settings}",
+        "Rate, over the release's (range)": "{ratio:.2f} ({lowest:.2f}–{highest:.2f})",
+        "Peak (MB): release, now": "{release_peak_mb:,.0f}, {now_peak_mb:,.0f}",
+    },
+    "speed_internals": {
+        "Part": "{part}",
+        "Script": "{script}",
+        "Settings": "{settings}",
+        "With, over without": "{ratio:.2f}",
+    },
     "speed_workers": {"One process": "{one_process:.0f}", "By default": "{default:.0f}", "Ratio": "{ratio:.2f}"},
     "rlops_speed": {
         "Reader": "{reader}",

@@ -4,7 +4,8 @@ import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, Launcher, read_json, resume, scalars, weights
+from helpers import ROOT, Launcher, read_json, resume, same_weights, scalars, weights
+from scripts import launcher
 
 NAME = "rpo_continuous_action"
 RECIPES = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
@@ -12,10 +13,11 @@ FAST = "--env-id Pendulum-v1 --preset fast --num-envs 4 --num-steps 16 --total-t
 
 
 def edits(recipe):
-    """Added lines go after the line of context above them or, if there is none, before the one below."""
-    for above, added, below in re.findall(r"^(?: (?!    \.\.\.)(.*\n))?((?:\+.*\n)+)(?=(?: (.*\n))?)", recipe, re.M):
+    """Added lines replace a removed one, or go after the line of context above them, or else before the one below."""
+    pattern = r"^(?:([ -])(?!    \.\.\.)(.*\n))?((?:\+.*\n)+)(?=(?: (.*\n))?)"
+    for sign, above, added, below in re.findall(pattern, recipe, re.M):
         added = re.sub(r"^\+", "", added, flags=re.M)
-        yield (above, above + added) if above else (below, added + below)
+        yield (above, above * (sign == " ") + added) if above else (below, added + below)
 
 
 def distance(first, second):
@@ -24,20 +26,30 @@ def distance(first, second):
 
 
 def test_each_recipe_touches_few_places():
-    assert [len(list(edits(recipe))) for recipe in RECIPES] == [3, 2, 1, 2]
+    assert [len(list(edits(recipe))) for recipe in RECIPES] == [3, 2, 1, 2, 3, 1, 3]
 
 
-@pytest.mark.parametrize("index", range(3), ids=["loss", "wrapper", "schedule"])
-def test_each_recipe_changes_what_is_learnt(index, copy_of, tmp_path):
+@pytest.mark.parametrize("index", [0, 1, 2, 4, 5], ids=["loss", "wrapper", "schedule", "rnd", "reset"])
+def test_each_recipe_changes_what_is_learnt_and_resumes(index, copy_of, tmp_path):
     flags = f"{FAST} --no-compile --env-backend gymnasium"
     edited = Launcher(copy_of(NAME, *edits(RECIPES[index])), flags)
     plain = edited.train(tmp_path, "--aux-coef 0") if index == 0 else Launcher(copy_of(NAME), flags).train(tmp_path)
-    assert distance(edited.train(tmp_path), plain) > 1e-4
+    whole = edited.train(tmp_path)
+    assert distance(whole, plain) > 1e-4
+    assert same_weights(resume(edited.script, edited.stopped(tmp_path / "cut", iteration=4)), whole)
+
+
+def test_the_priorities_change_what_is_learnt_and_resume(copy_of, tmp_path):
+    name = "sac_continuous_action"
+    edited = launcher(name, copy_of(name, *edits(RECIPES[6])))
+    whole = edited.train(tmp_path)
+    assert not same_weights(whole, launcher(name).train(tmp_path))
+    assert same_weights(resume(edited.script, edited.stopped(tmp_path / "cut", iteration=44)), whole)
 
 
 @pytest.mark.slow
-def test_all_four_work_compiled_and_survive_resuming(copy_of, tmp_path, capsys):
-    script = copy_of(NAME, *(edit for recipe in RECIPES for edit in edits(recipe)))
+def test_all_of_rpos_work_compiled_and_survive_resuming(copy_of, tmp_path, capsys):
+    script = copy_of(NAME, *(edit for recipe in RECIPES[5::-1] for edit in edits(recipe)))
     eager = Launcher(script, FAST).train(tmp_path, "--no-compile")
     compiled = resume(script, Launcher(script, FAST).stopped(tmp_path / "cut", iteration=4))
     config = read_json(compiled / "config.json")
