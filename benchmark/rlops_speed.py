@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from timing.measuring import run_process, write_table
 
-from cleanrl_utils import run_folder
-from cleanrl_utils.logger import Logger
+from cleanrl_utils.storage import run_folder
+from cleanrl_utils.training.logger import Logger
 
 SIZES = ((100, 10_000), (100, 100_000), (1000, 10_000))  # runs, and points in each
 TENSORBOARD = """

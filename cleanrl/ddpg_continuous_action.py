@@ -27,8 +27,7 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ddpg"  # a run folder opens only in a script with the same value
 

@@ -26,8 +26,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine
 from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import importing, require
 from cleanrl_utils.replay import Ring
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 with importing("jax"):
     import jax

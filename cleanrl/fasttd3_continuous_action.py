@@ -35,7 +35,7 @@ from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.shared_training import SharedRun
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import WarmStart
 
 ALGORITHM = "fasttd3"  # a run folder opens only in a script with the same value
 

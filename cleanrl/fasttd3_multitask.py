@@ -32,7 +32,7 @@ from cleanrl_utils.envs.metaworld import STATE_SIZE
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.shared_training import SharedRun
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import WarmStart
 
 ALGORITHM = "fasttd3_multitask"  # a run folder opens only in a script with the same value
 

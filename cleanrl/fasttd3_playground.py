@@ -31,7 +31,7 @@ from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.shared_training import SharedRun
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import WarmStart
 
 ALGORITHM = "fasttd3_playground"  # a run folder opens only in a script with the same value
 
@@ -531,7 +531,7 @@ def train(args: Args) -> Path | None:
         print("warning: on a CPU these sizes take seconds per update. Use --preset fast.", file=sys.stderr)
     floats = args.batch_size * (args.critic_hidden_dim + args.num_atoms + args.num_steps)
     machine.require_memory(16 * floats, "an update", "--batch-size", device.index)
-    envs = playground_vector.training_envs(make_env, args, Restarts(args.short_envs), device)
+    envs = playground_vector.training_envs(make_env, args, Restarts(args.short_envs), device, stream=machine.rank())
     sizes = Sizes.of(envs)
     replay = ReplayBuffer(sizes, device, args)
     agent = Agent(*sizes, args).to(device)
@@ -595,7 +595,9 @@ def score(policy: Policy, envs: VectorEnv, args: Args, videos: list[Path]) -> ev
 
 def log_evaluation(run: SharedRun, policy: Policy, args: Args, filming: bool) -> None:
     videos = run.videos(filming or args.capture_video)
-    with closing(playground_vector.evaluation_envs(make_env, args, policy.normaliser.mean.device)) as envs:
+    with closing(
+        playground_vector.evaluation_envs(make_env, args, policy.normaliser.mean.device, stream=machine.rank())
+    ) as envs:
         scores = run.pooled(score(policy, envs, args, videos))
     run.log_evaluation(scores, {"eval_avg_return": scores.returns.mean(), "eval_avg_length": scores.lengths.mean()})
 
@@ -615,7 +617,7 @@ def evaluate(args: Args) -> dict[str, float]:
     """Play the policy saved in `args.evaluate`."""
     args.check()
     device = torch_setup.set_up(args, hashed_seed=True, tf32=True)
-    with closing(playground_vector.evaluation_envs(make_env, args, device)) as envs:
+    with closing(playground_vector.evaluation_envs(make_env, args, device, stream=machine.rank())) as envs:
         policy = load_policy(str(args.evaluate), args).to(device)
         if args.export_onnx:
             export_onnx(policy, Path(str(args.evaluate)))

@@ -32,8 +32,7 @@ from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.flags import Alias
 from cleanrl_utils.replay import Ring
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "flashsac"  # a run folder opens only in a script with the same value
 

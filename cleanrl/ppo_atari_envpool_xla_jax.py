@@ -20,8 +20,7 @@ import numpy as np
 
 from cleanrl_utils import cli, evaluation, export, flags, machine
 from cleanrl_utils.errors import importing, require
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 with importing("jax"):
     import jax

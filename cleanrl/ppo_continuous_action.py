@@ -27,8 +27,7 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, gym_task, gym_vector, last_observations
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo"  # a run folder opens only in a script with the same value
 
@@ -349,7 +348,9 @@ def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
 WARM_START = WarmStart(
-    fresh=("policy.low", "policy.high", "policy.centre", "policy.scale", "scaler.returns"), same=("rescale_actions",)
+    fresh=("policy.low", "policy.high", "policy.centre", "policy.scale", "scaler.returns"),
+    same=("rescale_actions",),
+    algorithms=("ppo", "rpo"),
 )
 
 

@@ -26,8 +26,7 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, joystick, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo_locomotion"  # a run folder opens only in a script with the same value
 

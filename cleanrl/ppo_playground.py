@@ -29,8 +29,7 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo_playground"  # a run folder opens only in a script with the same value
 
@@ -328,7 +327,7 @@ def brax_step(agent: BraxAgent, batch: Batch, noise: Tensor, args: Args) -> dict
     )
     batch = batch | {"obs": batch["obs"][:-1], "targets": targets, "advantages": advantages}
     losses = compute_losses(agent, batch, values[:-1], noise, 0.25, args)
-    optim.descend(agent.adams[0], sum(losses.values()), args.max_grad_norm)
+    optim.descend(agent.adams[0], torch.stack([*losses.values()]).sum(), args.max_grad_norm)
     return {name: loss.detach() for name, loss in losses.items()}
 
 
@@ -437,7 +436,11 @@ def slm_lab_batch(agent: SlmLabAgent, rollout: Rollout, args: Args) -> Any:
 def slm_lab_step(agent: SlmLabAgent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     """The actor's gradient and the critic's are clipped apart."""
     losses = compute_losses(agent, batch, agent.critic(batch["obs"]).squeeze(-1), noise, 0.5, args)
-    optim.descend(agent.adams[0], sum(loss for name, loss in losses.items() if name != "v_loss"), args.max_grad_norm)
+    optim.descend(
+        agent.adams[0],
+        torch.stack([loss for name, loss in losses.items() if name != "v_loss"]).sum(),
+        args.max_grad_norm,
+    )
     optim.descend(agent.adams[1], losses["v_loss"], args.max_grad_norm)
     return {name: loss.detach() for name, loss in losses.items()}
 

@@ -24,8 +24,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, playground
 from cleanrl_utils.envs import playground_task
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import importing, require
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 with importing("jax,playground"):
     import jax
@@ -351,6 +350,7 @@ def train(args: Args) -> list[Path]:
     """Train, or continue `args.resume` and the seeds that were trained beside it, and return the run folders."""
     args.check()
     replicas = Replicas(args, jax_setup.set_up(args, **playground.PRECISION))
+    replicas.require_shared("batch_size", args.batch_size)
     if replicas.devices[0].platform == "cpu" and args.per_iteration > 100_000:
         print("warning: on a CPU these sizes take hours or days. Use --preset fast.", file=sys.stderr)
     restarts = Restarts(args.short_envs, args.stagger, args.short_length)

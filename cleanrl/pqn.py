@@ -28,8 +28,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations, pixels
 from cleanrl_utils.errors import require
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "pqn"  # a run folder opens only in a script with the same value
 TAKES = Takes((gym.spaces.Discrete,), images=None)

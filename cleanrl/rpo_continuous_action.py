@@ -10,6 +10,7 @@ normalisers, saved with the policy and frozen for evaluation; the reward scaler'
 """
 
 import math
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,50 +28,18 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, gym_task, gym_vector, last_observations
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
-from cleanrl_utils.training import Run
-from cleanrl_utils.warm_start import WarmStart
+from cleanrl_utils.replay import stacked
+from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "rpo"  # a run folder opens only in a script with the same value
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "HalfCheetah-v4"  # a Gymnasium id, dm_control/<domain>-<task>-v0, or my_module:MyEnv-v0
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 8_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: flags.Natural = 1_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
-    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
-    cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = field(default=None, kw_only=True)  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
     num_envs: flags.EnvCount = 1  # envs stepped side by side
     num_steps: flags.Count = 2048  # steps per env in each iteration
-    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
-    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
-    rescale_actions: bool = False  # act in [-1, 1], stretched to the bounds, rather than in the env's own units
-
     hidden_size: flags.Width = 64  # width of the two hidden layers of the actor and of the critic
     learning_rate: flags.Positive = 3e-4  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to zero
@@ -87,19 +56,28 @@ class Args:
     target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
     rpo_alpha: flags.NonNegative = 0.5  # half-width of the noise on the mean; 0 is PPO
 
-    batch_size: flags.Natural = 0  # always recomputed: num_envs * num_steps
-    minibatch_size: flags.Natural = 0  # always recomputed: batch_size // num_minibatches
-    num_iterations: flags.Natural = 0  # always recomputed: total_timesteps // batch_size
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+    rescale_actions: bool = False  # act in [-1, 1], stretched to the bounds, rather than in the env's own units
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.batch_size // self.num_minibatches
 
     def check(self) -> None:
-        """Refuse impossible values, and fill in the derived sizes."""
-        flags.check(self)
-        self.batch_size = self.num_envs * self.num_steps
-        self.minibatch_size = self.batch_size // self.num_minibatches
-        self.num_iterations = self.total_timesteps // self.batch_size
+        super().check()
         batch = f"--num-envs x --num-steps = {self.batch_size}"
         require(self.minibatch_size >= 2, f"--num-minibatches must be at most half of {batch}")
-        require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
+        require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least {batch}")
 
 
 def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
@@ -167,6 +145,8 @@ class Policy(nn.Module):
 
 # The maths
 
+Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
+
 
 class Batch(TypedDict):
     obs: Tensor  # [transition, obs_size], normalised
@@ -214,19 +194,11 @@ def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[s
     return loss, metrics
 
 
-def compute_gae(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    ended: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
+def compute_gae(rollout: Rollout, values: np.ndarray, next_values: np.ndarray, args: Args) -> np.ndarray:
     """Advantages, [step, env]. Only termination removes the bootstrap; any episode end cuts the trace."""
-    advantages = rewards + gamma * np.where(terminated, 0, next_values) - values  # delta_t
-    decay = gamma * gae_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
+    advantages = rollout["rewards"] + args.gamma * np.where(rollout["terminated"], 0, next_values) - values  # delta_t
+    decay = args.gamma * args.gae_lambda * ~rollout["ended"]
+    for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]  # A_t = delta_t + gamma lambda A_t+1
     return advantages
 
@@ -256,15 +228,6 @@ def scale_rewards(rewards: np.ndarray, ended: np.ndarray, state: dict[str, Any],
 # Training
 
 
-class Rollout(TypedDict):
-    obs: np.ndarray  # [step, env, obs_size], normalised
-    next_obs: np.ndarray  # the same; where an episode ended, its true last observation
-    actions: np.ndarray  # [step, env, action_size]
-    rewards: np.ndarray  # [step, env], as is the rest
-    terminated: np.ndarray
-    ended: np.ndarray  # by termination or by a time limit
-
-
 @compiled(small=True)
 def act(policy: Policy, raw_obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A training step's normalised observation, its sampled action, and that action within the env's bounds."""
@@ -275,48 +238,37 @@ def act(policy: Policy, raw_obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor,
 
 @torch.no_grad()
 @machine.one_torch_thread()
-def roll_out(
-    envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, run: Run, args: Args
-) -> tuple[Rollout, np.ndarray]:
-    """An iteration's steps, and the raw observation that the next one starts from."""
-    choices = []
-    outcomes = []
-    last_obs = []
-    raw_obs = raw_obs.copy()
+def roll_out(envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, run: Run, args: Args) -> Rollout:
+    """An iteration's steps. It leaves in `raw_obs` what the next one starts from."""
+    columns = defaultdict(list)
+    last_obs = []  # of the episodes that ended
     shared = torch.from_numpy(raw_obs)  # it has raw_obs's memory
     for noise in torch.randn(args.num_steps, envs.num_envs, len(std)) * std:
         obs, actions, bounded_actions = act(policy, shared, noise)
         raw_obs[:], rewards, terminated, truncated, info = envs.step(bounded_actions.numpy())
         run.record(info)
-        choices.append((obs, actions))
-        outcomes.append((rewards, terminated, truncated))
+        columns["obs"].append(obs)  # normalised
+        columns["actions"].append(actions)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(terminated | truncated)
         if "final_obs" in info:
             final = last_observations(raw_obs, info)[terminated | truncated]
             last_obs.append(policy.observe(torch.from_numpy(final)))
-    all_obs, all_actions = (torch.stack(column).numpy() for column in zip(*choices, strict=True))
-    rewards, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
-    ended = terminated | truncated
-    next_obs = np.concatenate([all_obs[1:], policy.normalise(shared)[None].numpy()])
+    rollout = stacked(columns)
+    rollout["next_obs"] = torch.cat([rollout["obs"][1:], policy.normalise(shared)[None]])
     if last_obs:
-        next_obs[ended] = torch.cat(last_obs).numpy()
-    rollout = Rollout(
-        obs=all_obs, next_obs=next_obs, actions=all_actions, rewards=rewards, terminated=terminated, ended=ended
-    )
-    return rollout, raw_obs
+        rollout["next_obs"][rollout["ended"]] = torch.cat(last_obs)
+    return rollout
 
 
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Score a whole rollout at once, and flatten it to one row per transition."""
-    device = agent.log_std.device
-    obs = torch.from_numpy(rollout["obs"]).to(device)
-    next_obs = torch.from_numpy(rollout["next_obs"]).to(device)
-    actions = torch.from_numpy(rollout["actions"]).to(device)
+    obs, next_obs, actions = (rollout[name].to(agent.log_std.device) for name in ("obs", "next_obs", "actions"))
     values = agent.critic(obs).squeeze(-1).cpu().numpy()
     next_values = agent.critic(next_obs).squeeze(-1).cpu().numpy()
-    advantages = compute_gae(
-        rollout["rewards"], values, next_values, rollout["terminated"], rollout["ended"], args.gamma, args.gae_lambda
-    )
+    advantages = compute_gae(rollout, values, next_values, args)
     return Batch(
         obs=obs.flatten(0, 1),
         actions=actions.flatten(0, 1),
@@ -354,7 +306,9 @@ def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
 WARM_START = WarmStart(
-    fresh=("policy.low", "policy.high", "policy.centre", "policy.scale", "scaler.returns"), same=("rescale_actions",)
+    fresh=("policy.low", "policy.high", "policy.centre", "policy.scale", "scaler.returns"),
+    same=("rescale_actions",),
+    algorithms=("ppo", "rpo"),
 )
 
 
@@ -373,7 +327,7 @@ def train(args: Args) -> Path:
     scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 1e-4)}
     modules = {"agent": agent, "policy": policy, "optimiser": optimiser}
     state = {"modules": modules, "scaler": scaler, "envs": envs}  # all that --resume brings back
-    total = args.num_iterations * args.batch_size
+    total = args.total_timesteps // args.batch_size * args.batch_size
 
     with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         obs, info = envs.reset(seed=args.seed)
@@ -382,7 +336,7 @@ def train(args: Args) -> Path:
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
             optim.set_learning_rate(optimiser, learning_rate)
-            rollout, obs = roll_out(envs, obs, policy, agent.log_std.detach().exp().cpu(), run, args)
+            rollout = roll_out(envs, obs, policy, agent.log_std.detach().exp().cpu(), run, args)
             rollout["rewards"] = scale_rewards(rollout["rewards"], rollout["ended"], scaler, args.gamma)
             metrics = learn(agent, optimiser, make_batch(agent, rollout, args), args)
             policy.actor.load_state_dict(agent.actor.state_dict())
@@ -392,7 +346,7 @@ def train(args: Args) -> Path:
         if args.eval_episodes:
             run.log_evaluation(score(policy, args, run.videos(args.capture_video)))
         if args.export_onnx:
-            export_onnx(policy, run.folder)
+            export.write_policy(policy, policy.mean, policy.var, run.folder)
         run.finish()
     return run.folder
 
@@ -407,10 +361,6 @@ def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
         return evaluation.play(envs, lambda obs: policy(torch.from_numpy(obs)).numpy(), args, videos)
 
 
-def export_onnx(policy: Policy, folder: Path) -> None:
-    export.write_policy(policy, policy.mean, policy.var, folder)
-
-
 def load_policy(folder: str, args: Args) -> Policy:
     policy = Policy(*gym_vector.spaces(make_env, args), args)
     evaluation.load(policy, folder, __file__)
@@ -423,47 +373,43 @@ def evaluate(args: Args) -> dict[str, float]:
     torch_setup.set_up(args, work=1)
     policy = load_policy(str(args.evaluate), args)
     if args.export_onnx:
-        export_onnx(policy, Path(str(args.evaluate)))
+        export.write_policy(policy, policy.mean, policy.var, Path(str(args.evaluate)))
     return score(policy, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 3_000_000,
-    "num_envs": 32,
-    "num_steps": 128,
-    "stagger": True,
-    "rescale_actions": True,
-    "hidden_size": 128,
-    "learning_rate": 1e-3,
-    "gamma": 0.98,
-    "num_minibatches": 8,
-    "update_epochs": 8,
-    "clip_vloss": False,
-    "rpo_alpha": 0.4,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 3_000_000,
+        "num_envs": 32,
+        "num_steps": 128,
+        "stagger": True,
+        "rescale_actions": True,
+        "hidden_size": 128,
+        "learning_rate": 1e-3,
+        "gamma": 0.98,
+        "num_minibatches": 8,
+        "update_epochs": 8,
+        "clip_vloss": False,
+        "rpo_alpha": 0.4,
+    },
+    # Short envs practise starts, and ruin a task that pays late.
+    "dm_control/walker-* dm_control/cheetah-* dm_control/hopper-*": {"short_envs": 0.75},
+    "dm_control/finger-* dm_control/pendulum-*": {"short_envs": 0.75},
+    "dm_control/cartpole-swingup-v0": {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01},
+    "dm_control/cartpole-swingup_sparse-v0": {"gamma": 0.99, "ent_coef": 0.01},
+    "dm_control/dog-*": {"num_steps": 32, "num_minibatches": 4, "gae_lambda": 0.8},  # dear steps, so more updates
 }
-# Short envs practise starts, and ruin a task that pays late. They are for these domains of dm_control.
-SHORT_ENV_TASKS = tuple(f"dm_control/{domain}-" for domain in ("walker", "cheetah", "finger", "hopper", "pendulum"))
-FAST_SWINGUP = {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01}
-_FAST_SPARSE = {"gamma": 0.99, "ent_coef": 0.01}
-_FAST_DOG = {"num_steps": 32, "num_minibatches": 4, "gae_lambda": 0.8}  # its steps are dear, so it updates more often
-# The published runs of these Gymnasium tasks use an alpha of 0.01. With 0.5 the first four do not learn at all.
-SMALL_ALPHA_TASKS = ("Ant", "InvertedDoublePendulum", "Pusher", "Reacher", "HalfCheetah", "Hopper", "Swimmer")
+TASKS: cli.Table = {  # as in the published runs. With 0.5 the first four do not learn at all
+    "Ant-v? InvertedDoublePendulum-v? Pusher-v? Reacher-v? HalfCheetah-v? Hopper-v? Swimmer-v?": {"rpo_alpha": 0.01},
+}
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    chosen: dict[str, dict[str, Any]] = {}
-    task = args.env_id.removeprefix("dm_control/").split("-v")[0]
-    if args.preset == "fast":
-        chosen["preset fast"] = FAST | ({"short_envs": 0.75} if args.env_id.startswith(SHORT_ENV_TASKS) else {})
-        chosen["preset fast"] |= FAST_SWINGUP if task == "cartpole-swingup" else {}
-        chosen["preset fast"] |= _FAST_SPARSE if task == "cartpole-swingup_sparse" else {}
-        chosen["preset fast"] |= _FAST_DOG if task.startswith("dog-") else {}
-    if task in SMALL_ALPHA_TASKS:
-        chosen[f"task {task}"] = {"rpo_alpha": 0.01}
-    return chosen
+    fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
+    return {"preset fast": fast, f"task {args.env_id}": cli.matching(TASKS, args.env_id)}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

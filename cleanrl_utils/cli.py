@@ -1,7 +1,7 @@
 """Reading a command line into a dataclass of flags."""
 
 import ast
-import dataclasses
+import fnmatch
 import json
 import os
 import sys
@@ -14,12 +14,14 @@ from typing import Any, TypeVar
 
 import tyro
 
-from cleanrl_utils import console, run_folder
 from cleanrl_utils.errors import require, short_errors
-from cleanrl_utils.flags import Alias, _marks
+from cleanrl_utils.flags import Alias, marks
+from cleanrl_utils.machine import console
+from cleanrl_utils.storage import run_folder
 
 T = TypeVar("T")
 Presets = Mapping[str, Mapping[str, Any]]  # name -> flag values; a later preset overrides an earlier one
+Table = Mapping[str, Mapping[str, Any]]  # ids' patterns -> flag values
 
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 # Flags that ask for something once. A later command on the same run does not inherit them.
@@ -49,6 +51,18 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def matching(table: Table, env_id: str) -> dict[str, Any]:
+    """The values of each row whose pattern matches the whole id, as in a shell. Later rows win.
+
+    A key is one or more patterns between spaces, such as "Ant-v? dm_control/dog-*".
+    """
+    values: dict[str, Any] = {}
+    for key, row in table.items():
+        if any(fnmatch.fnmatchcase(env_id, pattern) for pattern in key.split()):
+            values |= row
+    return values
+
+
 def _plain_integer(text: str) -> str:
     """`1e6` as `1000000`. What is not a whole number is left for the parser to refuse."""
     try:
@@ -70,8 +84,16 @@ def _items(text: str) -> list[str] | None:
 def _aliases(cls: type) -> dict[str, str]:
     types = typing.get_type_hints(cls)
     aliases = ALIASES | {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1])}
-    aliases |= {alias.name: name for name, alias in _marks(cls, Alias)}
+    aliases |= {alias.name: name for name, alias in marks(cls, Alias)}
     return {alias: name for alias, name in aliases.items() if alias not in types}
+
+
+def known_flags(cls: type, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's flags under the names that `cls` has for them, without those that have since gone."""
+    names = typing.get_type_hints(cls)
+    synonyms = {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1]) if a not in names and b not in recorded}
+    renamed = {synonyms.get(name, name): value for name, value in recorded.items()}
+    return {name: value for name, value in renamed.items() if name in names}
 
 
 def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = None) -> tuple[T, set[str]]:
@@ -121,7 +143,7 @@ def parse_args(
     return args
 
 
-def _local(run: str, copy_to: Path | None = None) -> str:
+def local(run: str, copy_to: Path | None = None) -> str:
     """A run's folder. One on the Hub is downloaded first."""
     if not run.startswith(_HUB):
         return run
@@ -143,7 +165,7 @@ def _resolved(
         require(not str(given[name]).startswith(_HUB), f"{flag(name)} needs a checkpoint, and the Hub holds none")
     if is_foreign := (flags["evaluate"] or "").startswith(_HUB):
         writes = flags["capture_video"] or flags.get("export_onnx")
-        given["evaluate"] = _local(flags["evaluate"], Path(flags["runs_dir"], "hub") if writes else None)
+        given["evaluate"] = local(flags["evaluate"], Path(flags["runs_dir"], "hub") if writes else None)
 
     folder = flags["resume"] or given.get("evaluate", flags["evaluate"])
     if not folder and (found := run_folder.find(Path(flags["runs_dir"]), os.environ.get("CLEANRL_RUN_KEY"))):
@@ -152,7 +174,7 @@ def _resolved(
             sys.exit(0)
         folder = given["resume"] = str(found)
     if not folder:
-        chosen = list(presets(parsed).items())
+        chosen = [(name, values) for name, values in presets(parsed).items() if values]
         for index, (name, values) in enumerate(chosen):
             stronger = given.keys() | {key for _, later in chosen[index + 1 :] for key in later}
             applied = {key: value for key, value in values.items() if key not in stronger}
@@ -162,12 +184,9 @@ def _resolved(
 
     source = "--evaluate" if flags["evaluate"] else "--resume"
     config = run_folder.read_config(Path(folder), source)
-    saved = {name: value for name, value in config["args"].items() if name not in ONE_OFF}
-    unknown = saved.keys() - {field.name for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    require(
-        config["algorithm"] == algorithm and not unknown,
-        f"{source} {folder} was written by another script ({config['script']}); use that one",
-    )
+    other = f"{source} {folder} was written by another script ({config['script']}); use that one"
+    require(config["algorithm"] == algorithm, other)
+    saved = {name: value for name, value in known_flags(cls, config["args"]).items() if name not in ONE_OFF}
     adjustable = ADJUSTABLE | {"total_timesteps"}
     if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
         adjustable.add("bf16")

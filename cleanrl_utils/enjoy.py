@@ -11,8 +11,9 @@ import os
 import sys
 from pathlib import Path
 
-from cleanrl_utils import _scripts, cli, run_folder
+from cleanrl_utils import cli
 from cleanrl_utils.errors import short_errors
+from cleanrl_utils.storage import run_folder, script_copies
 
 
 def main(argv: list[str]) -> None:
@@ -22,8 +23,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--script", metavar="PATH")
     own, flags = parser.parse_known_args(argv)
-    folder = Path(cli._local(own.run))
-    script = _scripts.find(folder, run_folder.read_config(folder, "the run"), own.script, "--script PATH")
+    folder = Path(cli.local(own.run))
+    script = script_copies.find(folder, run_folder.read_config(folder, "the run"), own.script, "--script PATH")
     os.execv(sys.executable, [sys.executable, str(script), f"--evaluate={own.run}", *flags])
 
 

@@ -7,13 +7,41 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils import _episode_log, _scripts, _spaces, _state, run_folder
-from cleanrl_utils._attributes import Attributes
-from cleanrl_utils.errors import require
+from cleanrl_utils.errors import UserError, require
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import capturing, run_folder, run_spaces, script_copies
+from cleanrl_utils.storage.attributes import Attributes
 
-_OF_ROBOTS = ("tracking_share", "fall_rate")
+NONFINITE_REMEDY = "mend the env, or clip those values with a wrapper in make_env"
+
+
+class Episode(NamedTuple):
+    place: int  # of its last transition, among those that `info` covers
+    score: float
+    length: int
+    numbers: dict[str, float]  # from its last `info`
+
+
+def as_numpy(array: Any) -> np.ndarray:
+    return np.asarray(array.cpu() if hasattr(array, "cpu") else array).ravel()
+
+
+def episodes(info: dict[str, Any]) -> Iterator[Episode]:
+    """Those that RecordEpisodeStatistics reports, whether it wraps the vector env or each env in it."""
+    final = info.get("final_info", {})
+    source = info if "_episode" in info else final
+    if len(places := np.flatnonzero(as_numpy(source.get("_episode", False)))):
+        scores = as_numpy(source["episode"]["r"])
+        lengths = as_numpy(source["episode"]["l"])
+        columns = {
+            name: x for name, x in final.items() if f"_{name}" in final and np.ndim(x) == 1 and x.dtype != object
+        }
+        for i in places.tolist():
+            numbers = {name: float(column[i]) for name, column in columns.items() if final[f"_{name}"][i]}
+            yield Episode(i, float(scores[i]), int(lengths[i]), numbers)
 
 
 class Scores(NamedTuple):
@@ -24,13 +52,14 @@ class Scores(NamedTuple):
     envs: np.ndarray  # which env played it
     numbers: dict[str, np.ndarray]  # from its last `info`
     nonfinite: int = 0  # how many more were cut for a NaN or infinite value
+    reported: tuple[str, ...] = ()  # the `numbers` whose means are part of a result, as `envs.metadata` names them
 
     def extras(self) -> dict[str, float]:
         """What only some evaluations have."""
         extras: dict[str, float] = {"nonfinite_resets": self.nonfinite} if self.nonfinite else {}
         if "is_success" in self.numbers:
             extras["success_rate"] = float(np.nan_to_num(self.numbers["is_success"]).mean())
-        return extras | {name: float(self.numbers[name].mean()) for name in _OF_ROBOTS if name in self.numbers}
+        return extras | {name: float(self.numbers[name].mean()) for name in self.reported if name in self.numbers}
 
     def summary(self) -> dict[str, float]:
         """What --evaluate prints."""
@@ -101,30 +130,46 @@ def deployed(seed: int) -> Iterator[Callable[..., Any]]:
                 module.training = training
 
 
-def _require_enough(scored: int, cut: int) -> None:
+def learning_refusal(wrapper: object) -> UserError:
+    return UserError(
+        f"the wrapper {type(wrapper).__name__} changes observations by what it saw in earlier episodes, which a saved "
+        "policy would lack. Remove it, and keep the statistics in the policy"
+    )
+
+
+def refuse_normalising(env: Any) -> None:
+    """Gymnasium's NormalizeObservation, on one env or a vector env, unless its statistics have been frozen."""
+    kinds = gym.wrappers.NormalizeObservation, gym.wrappers.vector.NormalizeObservation
+    for layer in capturing.layers(env):
+        if isinstance(layer, kinds) and layer.update_running_mean:
+            raise learning_refusal(layer)
+
+
+def require_enough(scored: int, cut: int) -> None:
     what = f"{cut} of {scored + cut} evaluation episodes were cut for a NaN or infinite value"
-    require(scored and (cut <= 1 or 19 * cut <= scored), f"{what}; {_episode_log.NONFINITE_REMEDY}")
+    require(scored and (cut <= 1 or 19 * cut <= scored), f"{what}; {NONFINITE_REMEDY}")
     if cut:
         print(f"warning: {what}, and are left out of the score.", file=sys.stderr)
 
 
-def play(envs: Any, act: Callable[[Any], Any], args: Any, videos: Sequence[Path] = ()) -> Scores:
+def play(envs: Any, act: Callable[[Any], Any], args: object, videos: Sequence[Path] = ()) -> Scores:
     """Play --eval-episodes episodes, in rounds that count each env's first, so that short ones are not favoured.
 
     torch modules act in evaluation mode. The first rounds are filmed, one to each of `videos`.
     """
-    if args.evaluate:
-        _spaces.require_fit(args.evaluate, _spaces.of_envs(envs), "--evaluate")
-    wanted = args.eval_episodes or envs.num_envs
-    played: list[_episode_log.Episode] = []
+    settings = Settings.of(args)
+    if settings.evaluate:
+        run_spaces.require_fit(settings.evaluate, run_spaces.of_envs(envs), "--evaluate")
+    wanted = settings.eval_episodes or envs.num_envs
+    played: list[Episode] = []
     for number in range(math.ceil(wanted / envs.num_envs)):
-        obs, info = envs.reset(seed=args.seed, options={"round": number})
+        obs, info = envs.reset(seed=settings.seed, options={"round": number})
         first = True
         playing = np.arange(envs.num_envs) < wanted - number * envs.num_envs
         finished = []
         video = videos[number] if number < len(videos) else None
-        watching = envs.unwrapped.watching(video) if video or args.render else nullcontext()
-        with watching as show, deployed(args.seed + number) as acting:
+        watching = envs.unwrapped.watching(video) if video or settings.render else nullcontext()
+        with watching as show, deployed(settings.seed + number) as acting:
             while playing.any():
                 if show and playing[0]:
                     show()
@@ -132,19 +177,21 @@ def play(envs: Any, act: Callable[[Any], Any], args: Any, videos: Sequence[Path]
                 actions = acting(act, obs, *more)
                 first = False
                 obs, _, terminated, truncated, info = envs.step(actions)
-                finished += [episode for episode in _episode_log.episodes(info) if playing[episode.place]]
-                playing &= ~_episode_log.as_numpy(terminated | truncated)
+                finished += [episode for episode in episodes(info) if playing[episode.place]]
+                playing &= ~as_numpy(terminated | truncated)
         played += sorted(finished, key=lambda episode: episode.place)
-    _require_enough(len(played), wanted - len(played))
+    require_enough(len(played), wanted - len(played))
     places, returns, lengths, numbers = zip(*played, strict=True)
     columns = {name: np.array([x.get(name, np.nan) for x in numbers]) for name in set().union(*numbers)}
-    return Scores(np.array(returns), np.array(lengths), np.array(places), columns, wanted - len(played))
+    reported = envs.metadata.get("reported", ())
+    return Scores(np.array(returns), np.array(lengths), np.array(places), columns, wanted - len(played), reported)
 
 
-def videos(args: Any, each_episode: bool = False) -> list[Path]:
+def videos(args: object, each_episode: bool = False) -> list[Path]:
     """Where --evaluate films to, if it does."""
-    names = [f"eval-{episode}" for episode in range(args.eval_episodes)] if each_episode else ["eval"]
-    return [Path(args.evaluate, "videos", f"{name}.mp4") for name in names] if args.capture_video else []
+    settings = Settings.of(args)
+    names = [f"eval-{episode}" for episode in range(settings.eval_episodes)] if each_episode else ["eval"]
+    return [Path(str(settings.evaluate), "videos", f"{name}.mp4") for name in names] if settings.capture_video else []
 
 
 def attributes(policy: Callable[[], Any], ignored: Iterable[Any] = ()) -> Attributes:
@@ -154,13 +201,15 @@ def attributes(policy: Callable[[], Any], ignored: Iterable[Any] = ()) -> Attrib
 
 def load(policy: Any, folder: str | None, script: str) -> None:
     """Fill `policy` from a run folder, in evaluation mode, with a warning if other code than `script` trained it."""
-    _scripts.compare(Path(script), Path(str(folder)), run_folder.read_config(Path(str(folder)), "run"), resuming=False)
-    with run_folder._fitting(str(folder), "policy"):
-        saved = run_folder._read(Path(str(folder)), "policy", exact=True)
+    script_copies.compare(
+        Path(script), Path(str(folder)), run_folder.read_config(Path(str(folder)), "run"), resuming=False
+    )
+    with run_folder.fitting(str(folder), "policy"):
+        saved = run_folder.read(Path(str(folder)), "policy", exact=True)
         if "attributes" in saved:
             own = attributes(lambda: policy)
             own.load_state_dict(saved["attributes"])
             own.require_swaps("make load_policy do that too")
-        _state.restore(policy, saved["state"])
-    if _state.is_torch(policy, "nn.Module"):
+        capturing.restore(policy, saved["state"])
+    if capturing.is_torch(policy, "nn.Module"):
         policy.eval()

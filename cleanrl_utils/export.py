@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils import _spaces, storage
-from cleanrl_utils.errors import UserError, require_extra
+from cleanrl_utils import storage
+from cleanrl_utils.errors import UserError
+from cleanrl_utils.storage import run_spaces
 
 
 @contextmanager
@@ -48,11 +49,6 @@ def checking_video() -> Iterator[None]:
         ) from None
 
 
-def require_onnx() -> None:
-    """Refuse --export-onnx if its packages are missing."""
-    require_extra("--export-onnx", "onnx", "onnx", "onnxscript", "onnxruntime")
-
-
 def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
     """Export a torch module from `observation` to `action`, for any batch size.
 
@@ -84,8 +80,8 @@ def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
     _write_checked(program.model_proto, {name: x.numpy() for name, x in inputs.items()}, expected, path)
 
 
-def _recorded(path: Path) -> _spaces.Spaces | None:
-    return _spaces.of_run(path.parent) if (path.parent / "config.json").exists() else None
+def _recorded(path: Path) -> run_spaces.Spaces | None:
+    return run_spaces.of_run(path.parent) if (path.parent / "config.json").exists() else None
 
 
 def _write_checked(proto: Any, inputs: dict[str, np.ndarray], expected: list[np.ndarray], path: Path) -> None:
@@ -114,7 +110,7 @@ def write_function(act: Callable[[Any], Any], mean: Any, var: Any, folder: Path)
     """The same for a JAX function of a batch of flattened observations."""
     from jax2onnx import to_onnx
 
-    spaces = _spaces.of_run(folder)
+    spaces = run_spaces.of_run(folder)
     assert spaces
     examples = np.random.default_rng(0).normal(mean, np.sqrt(var), (64, spaces["obs_size"])).astype(np.float32)
     expected = np.asarray(act(examples))

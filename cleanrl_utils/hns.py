@@ -13,8 +13,9 @@ import statistics
 import sys
 from pathlib import Path
 
-from cleanrl_utils import console, spreadsheet
 from cleanrl_utils.errors import UserError, require, short_errors
+from cleanrl_utils.machine import console
+from cleanrl_utils.storage import spreadsheet
 
 MISSING = {"", "-", "–", "—", "na", "n/a", "#n/a", "nan", "null", "none"}
 SUMMARY = re.compile(r"(grand )?(total|sum|average|mean|median)\b|#|(note|source)s?\b", re.I)

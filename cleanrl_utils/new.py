@@ -8,12 +8,12 @@ import shlex
 import sys
 from pathlib import Path
 
-from cleanrl_utils import _scripts
 from cleanrl_utils.errors import UserError, require, short_errors
+from cleanrl_utils.storage import script_copies
 
 
 def main(argv: list[str]) -> None:
-    scripts = {path.stem: path for path in sorted(_scripts.stock_folder().glob("[!_]*.py"))}
+    scripts = {path.stem: path for path in sorted(script_copies.stock_folder().glob("[!_]*.py"))}
     parser = argparse.ArgumentParser("python -m cleanrl_utils.new", description="Copy a script into your folder.")
     parser.add_argument("script", type=lambda x: Path(x).stem, choices=scripts, metavar="SCRIPT", help="%(choices)s")
     parser.add_argument("copy", type=Path, nargs="?", metavar="COPY", help="a new .py file; by default my_SCRIPT.py")

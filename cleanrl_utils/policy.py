@@ -17,9 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils import _scripts, _spaces, cli, evaluation, run_folder
-from cleanrl_utils.envs import _masks, gym_vector
+from cleanrl_utils import cli, evaluation
 from cleanrl_utils.errors import UserError, require
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import run_folder, run_spaces, script_copies
 
 
 def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.ndarray]:
@@ -31,9 +32,9 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
     `run` is a run folder, or `hf://owner/name@revision`. No code is taken from it: if a modified copy of a script
     trained it, give your copy's path as `script`. Bad input raises `cleanrl_utils.errors.UserError`.
     """
-    folder = cli._local(str(run))
+    folder = cli.local(str(run))
     config = run_folder.read_config(Path(folder), "the run")
-    module = _imported(_scripts.find(Path(folder), config, script, "script=PATH"))
+    module = imported(script_copies.find(Path(folder), config, script, "script=PATH"))
     require(hasattr(module, "load_policy"), f"{module.__file__} has no load_policy(folder, args); copy today's from it")
     args = module.parse_args(["--evaluate", folder, "--no-cuda"])
     env_module, colon, _ = args.env_id.partition(":")
@@ -44,15 +45,13 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
     torch = sys.modules.get("torch")
     with torch.random.fork_rng(devices=[]) if torch else nullcontext():  # a new network draws its first weights
         network = module.load_policy(folder, args)
-    if not _spaces.of_run(folder):  # a released copy measures the env in its own way
-        gym_vector.spaces(module.make_env, args)
-    spaces = _spaces.of_run(folder)
+    spaces = run_spaces.of_run(folder)
     assert spaces
     is_torch = hasattr(network, "named_parameters")
     forward = evaluation.Player(network.eval()) if is_torch else lambda rows, mask, first: network(rows)
 
     def act(observation: Any, mask: Any = None, first: Any = False) -> np.ndarray:
-        rows, is_batch = _spaces.inputs(observation, spaces)
+        rows, is_batch = run_spaces.inputs(observation, spaces)
         require(np.isfinite(rows).all(), "the observation has a NaN or infinite value")
         require(
             np.shape(first) in ((), (len(rows),)), "first must be true, false, or one of those for each observation"
@@ -60,24 +59,26 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
         if mask is None:
             require(not spaces.get("masked"), "this policy was trained with action masks; call act(observation, mask)")
         else:
-            require(getattr(args, "action_masks", None) is not None, "this policy cannot take an action mask")
+            require(Settings.of(args).action_masks is not None, "this policy cannot take an action mask")
             mask = _mask_rows(mask if is_batch else [mask], len(rows), spaces)
-        actions = _spaces.actions(np.asarray(forward(rows.astype(np.float32), mask, np.asarray(first, bool))), spaces)
+        actions = run_spaces.actions(
+            np.asarray(forward(rows.astype(np.float32), mask, np.asarray(first, bool))), spaces
+        )
         return actions if is_batch else actions[0]
 
     return act
 
 
-def _mask_rows(masks: Any, count: int, spaces: _spaces.Spaces) -> np.ndarray:
+def _mask_rows(masks: Any, count: int, spaces: run_spaces.Spaces) -> np.ndarray:
     require(len(masks) == count, "give one mask for each observation")
     try:
-        return _masks.joined(masks, np.ravel(spaces["action"]["classes"]))
+        return run_spaces.joined_masks(masks, np.ravel(spaces["action"]["classes"]))
     except UserError as error:
         raise UserError(f"the mask {error}") from None
 
 
-def _imported(path: Path) -> ModuleType:
-    if path.parent == _scripts.stock_folder():
+def imported(path: Path) -> ModuleType:
+    if path.parent == script_copies.stock_folder():
         return importlib.import_module(f"cleanrl.{path.stem}")
     spec = importlib.util.spec_from_file_location(f"_script_{uuid.uuid4().hex}", path)
     assert spec and spec.loader

@@ -1,6 +1,8 @@
-"""The storage under a replay buffer: its size is checked before it is allocated, and it is saved in pieces."""
+"""The storage under a rollout, and under a replay buffer, whose size is checked before it is allocated."""
 
 import math
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -59,6 +61,15 @@ class Ring:
                 piece = pieces.pop()
                 column[end - len(piece) : end] = piece if isinstance(column, np.ndarray) else _tensor(piece)
                 end -= len(piece)
+
+
+def stacked(columns: Mapping[str, list[Any]]) -> dict[str, Any]:
+    """Each named list of a rollout's steps as one array or tensor, [step, ...]."""
+    return {name: _stack(steps) for name, steps in columns.items()}
+
+
+def _stack(steps: list[Any]) -> Any:
+    return sys.modules["torch"].stack(steps) if hasattr(steps[0], "detach") else np.array(steps)
 
 
 def _tensor(array: Any) -> Any:

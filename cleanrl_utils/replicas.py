@@ -10,10 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from cleanrl_utils import cli, jax_setup, run_folder
+from cleanrl_utils import cli, jax_setup
 from cleanrl_utils.errors import require
-from cleanrl_utils.training import Run, _Stopped
-from cleanrl_utils.warm_start import STOCK, WarmStart
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import run_folder
+from cleanrl_utils.training import Run, WarmStart
+from cleanrl_utils.training.run import iterate
 
 
 def _stacked(trees: list[Any]) -> Any:
@@ -82,24 +84,27 @@ class Replicas:
 
     def __init__(self, args: Any, devices: list[Any]) -> None:
         self.args = args
-        self.seeds = [replace(args, seed=args.seed + i) for i in range(args.num_seeds)]
-        if args.resume:
-            self.seeds = [replace(args, seed=x, resume=str(path)) for x, path in run_folder.companions(args.resume)]
-        self.devices = devices if len(self.seeds) == 1 and args.compile else devices[:1]
-        require(len(self.seeds) == 1 or args.env_backend != "warp", "--num-seeds needs --env-backend jax")
-        for name in ("num_envs", "batch_size"):
-            count = len(self.devices)
-            require(getattr(args, name) % count == 0, f"{cli.flag(name)} must be a multiple of {count} devices")
+        self.settings = settings = Settings.of(args)
+        self.seeds = [replace(args, seed=settings.seed + i) for i in range(settings.num_seeds)]
+        if settings.resume:
+            self.seeds = [replace(args, seed=x, resume=str(path)) for x, path in run_folder.companions(settings.resume)]
+        self.devices = devices if len(self.seeds) == 1 and settings.compile else devices[:1]
+        require(len(self.seeds) == 1 or settings.env_backend != "warp", "--num-seeds needs --env-backend jax")
+        self.require_shared("num_envs", settings.num_envs)
+
+    def require_shared(self, name: str, size: int) -> None:
+        """Refuse a flag's size that the devices cannot share out evenly."""
+        require(size % len(self.devices) == 0, f"{cli.flag(name)} must be a multiple of {len(self.devices)} devices")
 
     def build(self, initial_state: Callable[..., Any], iteration: Callable[..., Any], sim: Any) -> None:
         """`initial_state(seed, device, *entropy)` and `iteration(state, learning_rate)` also get `sim` and `args`."""
         self.sim = sim
-        if not self.args.compile:
+        if not self.settings.compile:
             sim.compile_physics()
         self.initial_state = partial(initial_state, sim=sim, args=self.args)
         self.state = _stacked([self.initial_state(x.seed, i) for x in self.seeds for i in range(len(self.devices))])
-        transform = partial(_replicated, seeds=len(self.seeds), devices=self.devices, compiled=self.args.compile)
-        self.iteration = jax_setup._Compiled(iteration, self.args, transform, {"sim": sim})
+        transform = partial(_replicated, seeds=len(self.seeds), devices=self.devices, compiled=self.settings.compile)
+        self.iteration = jax_setup.Compiled(iteration, self.args, transform, {"sim": sim})
 
     @contextmanager
     def runs(
@@ -109,12 +114,12 @@ class Replicas:
         state: dict[str, Any],
         policy_of: Callable[[Any], Any],
         total: int,
-        warm_start: WarmStart = STOCK,
+        warm_start: WarmStart | None = None,
     ) -> Iterator[list[Run]]:
         """A run for each seed. The first is opened last, so that it gets the stop signal; it has the launcher's key."""
         setup: dict[str, Any] = {"device": ",".join(map(str, self.devices)), "backend": self.sim.backend}
         setup |= {"time_limit": self.sim.time_limit, "spaces": self.sim.spaces()}
-        if len(self.seeds) > 1 and not self.args.resume:
+        if len(self.seeds) > 1 and not self.settings.resume:
             setup["group"] = uuid.uuid4().hex[:12]
         self.all: list[Run] = []
         for index, args in enumerate(self.seeds):
@@ -140,22 +145,13 @@ class Replicas:
             yield self.all
 
     def iterations(self, checkpoint_interval: int) -> Iterator[float]:
-        """As `Run.iterations`. The first seed is saved last, so once it is, all are."""
+        """As `Run.iterations`."""
         first = self.all[0]
-        for run in reversed(self.all):
-            run._start()
-        vars(self.args).update(first._saved_flags)
-        while first.step < first.total and not first._stopping():
+        for progress in iterate(self.all, checkpoint_interval):
+            vars(self.args).update(vars(first.args))  # flags that an earlier process had changed
+            yield progress
             for run in self.all:
-                run._began = run.step
-            yield first.step / first.total
-            for run in reversed(self.all):
                 vars(run.args).update(vars(self.args), seed=run.args.seed, resume=run.args.resume)
-                run._end_iteration(checkpoint_interval, show=run is first)
-        for run in reversed(self.all):
-            run.save()
-        if first.step < first.total:
-            raise _Stopped
 
     def step(self, learning_rate: float) -> list[tuple[dict[str, Any], dict[str, Any]]]:
         """Each seed's `info`, in order of transition, and its metrics."""

@@ -1,4 +1,4 @@
-"""`SharedRun`: a run that counts iterations, as FastTD3 does, and that torchrun may spread over several processes."""
+"""`SharedRun`: a run that counts iterations, and that torchrun may spread over several processes."""
 
 import os
 import time
@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from cleanrl_utils import _state, cli, distributed, run_folder, trees
+from cleanrl_utils import distributed
+from cleanrl_utils.compiling import trees
 from cleanrl_utils.errors import require
 from cleanrl_utils.evaluation import Scores
-from cleanrl_utils.training import Run
+from cleanrl_utils.storage import capturing, run_folder
+from cleanrl_utils.training import Run, warm_start
 
 
 class SharedRun(Run):
@@ -23,25 +25,26 @@ class SharedRun(Run):
     """
 
     def __init__(self, *inputs: Any, **setup: Any) -> None:
-        super().__init__(*inputs, **setup, processes=self._processes())
-        self._own_width = self._width
-        self._width *= self._processes()
-        self.total *= self._width
+        self.processes = int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+        super().__init__(*inputs, **setup, processes=self.processes)
+        self._own_width = self.width
+        self.width *= self.processes
+        self.total *= self.width
         self._timed_from: tuple[int, float] | None = None
 
     @property
     def iteration(self) -> int:
         """How many steps the envs have taken."""
-        return self.step // self._width
+        return self.step // self.width
 
     def record(self, info: dict[str, Any]) -> None:
-        if self._counting:
+        if self.counting:
             if info:
-                self._episodes.add(self.step + distributed.rank() * self._own_width, info)
-            self.step += self._width
+                self.episodes.add(self.step + distributed.rank() * self._own_width, info)
+            self.step += self.width
 
     def due(self, interval: int, or_last: bool = False) -> bool:
-        return super().due(interval * self._width, or_last)
+        return super().due(interval * self.width, or_last)
 
     def rate_since(self, iteration: int) -> dict[str, float]:
         """Call it in every iteration. Once `iteration` is past, it gives `speed`: iterations per second since then."""
@@ -57,39 +60,32 @@ class SharedRun(Run):
         names = set.intersection(*(set(part.numbers) for part in parts))
         numbers = {name: np.concatenate([part.numbers[name] for part in parts]) for name in names}
         returns, lengths, envs = (np.concatenate([part[i] for part in parts]) for i in range(3))
-        return Scores(returns, lengths, envs, numbers, sum(part.nonfinite for part in parts))
+        return Scores(returns, lengths, envs, numbers, sum(part.nonfinite for part in parts), scores.reported)
 
-    def _processes(self) -> int:
-        return int(os.environ["WORLD_SIZE"]) if "TORCHELASTIC_RUN_ID" in os.environ else 1
+    def join(self) -> None:
+        if self.settings.resume:
+            count = run_folder.read_config(Path(self.settings.resume), "--resume").get("processes", 1)
+            require(count == self.processes, f"--resume: this run needs torchrun --nproc-per-node {count}")
+        self.stack.enter_context(distributed.joined(self.setup["device"]))
+        distributed.copy_from_rank_zero(capturing.joined(self.state)["modules"])
 
-    def _join(self) -> None:
-        if self.args.resume:
-            count = run_folder.read_config(Path(self.args.resume), "--resume").get("processes", 1)
-            require(count == self._processes(), f"--resume: this run needs torchrun --nproc-per-node {count}")
-        self._stack.enter_context(distributed.joined(self._setup["device"]))
-        distributed.copy_from_rank_zero(_state.joined(self.state)["modules"])
+    def in_charge(self, context: AbstractContextManager[Any]) -> Any:
+        return self.stack.enter_context(distributed.on_rank_zero(context))
 
-    def _in_charge(self, context: AbstractContextManager[Any]) -> Any:
-        return self._stack.enter_context(distributed.on_rank_zero(context))
+    def is_stopping(self) -> bool:
+        return distributed.anyone(self.opened and self.opened.stop_signal)
 
-    def _stopping(self) -> bool:
-        return distributed.anyone(self._open and self._open.stop_signal)
-
-    def _after_env_failure(self, error: Exception) -> None:
-        if self._processes() == 1:  # the others would not join in saving
-            super()._after_env_failure(error)
-
-    def _own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    def own_part(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
         parts = [checkpoint, *checkpoint.get("other_processes", [])]
         return parts[distributed.rank()] | {"modules": checkpoint["modules"]}
 
-    def _all_steps(self) -> list[Any]:
-        return distributed.gather(self._episodes.take())
+    def all_steps(self) -> list[Any]:
+        return distributed.gather(self.episodes.take())
 
-    def _store(self, checkpoint: dict[str, Any], policy: dict[str, Any]) -> None:
+    def store(self, checkpoint: dict[str, Any], policy: dict[str, Any]) -> None:
         parts = distributed.gather(_on_host(checkpoint | {"modules": None}) if distributed.rank() else None)
-        if self._open:
-            self._open.save(self.step, checkpoint | {"other_processes": parts[1:]}, policy)
+        if self.opened:
+            self.opened.save(self.step, checkpoint | {"other_processes": parts[1:]}, policy)
 
 
 def _on_host(tree: Any) -> Any:
@@ -97,14 +93,6 @@ def _on_host(tree: Any) -> Any:
     return trees.map_tensors(lambda x: x.to("cpu", copy=True), tree)
 
 
-def take_weights(module: torch.nn.Module, name: str, algorithm: str, args: Any, same: tuple[str, ...]) -> None:
-    """Fill `module` from the one that --checkpoint-path's run calls `name`. The `same` flags must agree with it."""
-    folder = args.checkpoint_path
-    config = run_folder.read_config(Path(folder), "--checkpoint-path")
-    require(config["algorithm"] == algorithm, f"--checkpoint-path {folder} was written by {config['script']}")
-    for flag in same:
-        theirs = config["args"][flag]
-        require(theirs == getattr(args, flag), f"--checkpoint-path needs {cli.flag(flag)} {theirs}")
-    with run_folder.restoring(folder, "checkpoint") as saved:
-        own = {key: x for key, x in saved["modules"].items() if key.startswith(f"{name}.")}
-        _state.restore(module, {key.removeprefix(f"{name}."): x for key, x in own.items()})
+def take_weights(module: torch.nn.Module, name: str, algorithm: str, args: object, same: tuple[str, ...]) -> None:
+    """Refuse a run in --init-from that differs in the `same` flags. Entering the `Run` is what takes its weights."""
+    warm_start.Source(args, (algorithm,), same)

@@ -12,7 +12,7 @@ from typing import Any
 
 from timing.measuring import logged, logged_marks
 
-from cleanrl_utils import run_folder
+from cleanrl_utils.storage import run_folder
 from cleanrl_utils.training import Run
 from gpu.worker import Job
 
@@ -110,7 +110,7 @@ def learn(job: Job) -> dict[str, Any]:
     def watch(run: Run, scores: Any, *more: Any) -> None:
         log_evaluation(run, scores, *more)
         if scores.returns.mean() >= job.item.goal and not reached:
-            reached.extend([float(scores.returns.mean()), run.step, run._open.logger.seconds()])
+            reached.extend([float(scores.returns.mean()), run.step, run.opened.logger.seconds()])
             stop()
 
     Run.log_evaluation = watch  # type: ignore[method-assign, assignment]

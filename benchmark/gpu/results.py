@@ -9,8 +9,9 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils import processor, run_folder
 from cleanrl_utils.errors import UserError, require
+from cleanrl_utils.machine import processor
+from cleanrl_utils.training import folder
 from gpu.items import Item
 
 ROOT = Path(__file__).parents[2]
@@ -58,7 +59,7 @@ def read(path: Path) -> list[dict[str, Any]]:
 
 def add(path: Path, item: Item, card: str, outcome: dict[str, Any]) -> None:
     """`outcome` has the status, the figure in words, and any numbers."""
-    described = run_folder._describe(item.script, ROOT / "cleanrl" / f"{item.script}.py")
+    described = folder.describe(item.script, ROOT / "cleanrl" / f"{item.script}.py")
     packed = Path(os.environ.get("GPU_CHECK_PACK", ""), "commit")  # a copied tree has no history
     result = {"item": item.name, "script": item.script, "script_version": version(item.script), "card": card, **outcome}
     result["processor"] = processor.name()

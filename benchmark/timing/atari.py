@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl import ppo_atari_envpool as atari
-from cleanrl_utils import processor
 from cleanrl_utils.errors import require
+from cleanrl_utils.machine import processor
 from timing.measuring import logged_marks, run_process, write_table
 
 ITERATIONS = 4

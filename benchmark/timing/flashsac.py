@@ -9,7 +9,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cleanrl import flashsac_continuous_action as flashsac
-from cleanrl_utils import compiling, processor, torch_setup
+from cleanrl_utils import compiling, torch_setup
+from cleanrl_utils.machine import processor
 from timing.measuring import peak_flops, write_table
 
 SETTINGS = {"published sizes": [], "`--preset fast`": ["--preset", "fast"]}

@@ -16,8 +16,10 @@ from rich.console import Console
 from rich.table import Table
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from cleanrl_utils import machine, processor, spreadsheet
+from cleanrl_utils import machine
 from cleanrl_utils.errors import require
+from cleanrl_utils.machine import processor
+from cleanrl_utils.storage import spreadsheet
 
 
 def run_process(command: list[str], **variables: str) -> tuple[str, float]:

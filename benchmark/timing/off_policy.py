@@ -14,8 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils import processor
 from cleanrl_utils.errors import require
+from cleanrl_utils.machine import processor
 from timing.measuring import logged_marks, peak_flops, run_process, write_table
 
 PEERS = ("sb3", "sbx")

@@ -16,7 +16,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils import machine, pools
+from cleanrl_utils import machine
+from cleanrl_utils.envs.envpool import pools
 
 Marks = list[tuple[float, int]]
 

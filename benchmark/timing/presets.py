@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from cleanrl_utils import processor
+from cleanrl_utils.machine import processor
 from timing.measuring import write_table
 from timing.off_policy import run_script
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cleanrl_utils import cli
 from cleanrl_utils.check import comparing
-from cleanrl_utils.envs._host import NEW_EPISODES
+from cleanrl_utils.envs.common.bridge import NEW_EPISODES
 from cleanrl_utils.errors import UserError, require
 
 # Episodes are short, or the simulator would blow a rounding error up. The user's flags override these.

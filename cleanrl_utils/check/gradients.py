@@ -14,7 +14,10 @@ class Gradients:
         self.passes = 0
         self.parameters: dict[Any, Any] = {}  # torch's, each as it was when it first had a gradient
         self.leaves: dict[str, list[Any]] = {}  # JAX's by name: the same, and then as each was when next used
-        wrappers = {("torch.autograd", "grad"): self.in_torch, ("torch.autograd", "backward"): self.in_torch}
+        wrappers: dict[tuple[str, str], Any] = {
+            ("torch.autograd", "grad"): self.in_torch,
+            ("torch.autograd", "backward"): self.in_torch,
+        }
         wrappers |= {("jax", "grad"): self.in_jax, ("jax", "value_and_grad"): self.in_jax}
         for (module, name), wrapper in wrappers.items():
             if module in sys.modules:
@@ -27,7 +30,7 @@ class Gradients:
         """A loss's gradient is taken for all that it depends on, and not only for what its optimiser has."""
         import torch
 
-        from cleanrl_utils import trees
+        from cleanrl_utils.compiling import trees
         from cleanrl_utils.compiling.backward import nodes_behind
 
         def note(losses: Any) -> None:

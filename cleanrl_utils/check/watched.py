@@ -10,8 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils import _places, _state, storage
+from cleanrl_utils import storage
 from cleanrl_utils.check.gradients import Gradients
+from cleanrl_utils.storage import capturing, walking
 from cleanrl_utils.training import Run
 
 _ENOUGH_ITERATIONS = 4
@@ -26,12 +27,12 @@ class Orders(NamedTuple):
 
 
 def _flat(value: Any, name: str) -> Iterator[tuple[str, np.ndarray]]:
-    if isinstance(value, _state.CONTAINERS) and not isinstance(value, set | frozenset):
+    if isinstance(value, capturing.CONTAINERS) and not isinstance(value, set | frozenset):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _flat(item, f"{name}.{key}")
-    elif _state.is_torch(value, "Tensor"):
+    elif capturing.is_torch(value, "Tensor"):
         yield name, value.detach().cpu().double().numpy()
-    elif _state.is_array(value) or isinstance(value, bool | int | float | np.number):
+    elif capturing.is_array(value) or isinstance(value, bool | int | float | np.number):
         yield name, np.asarray(value, float)
 
 
@@ -41,7 +42,7 @@ class Watcher:
     def __init__(self, orders: Orders, run: Run) -> None:
         self.orders = orders
         self.run = run
-        self.script = run._variables.frame.f_globals  # type: ignore[union-attr]
+        self.script = run.checkpoint.variables.frame.f_globals  # type: ignore[union-attr]
         self.gradients = None if run.args.compile else Gradients(self.script)
         self.notes: dict[str, Any] = {"first_update": 0, "enough": run.args.total_timesteps}
         self.learning = 0  # iterations so far in which it has learnt
@@ -52,13 +53,13 @@ class Watcher:
 
     def nudge(self) -> None:
         rng = np.random.default_rng(0)
-        modules = _state.joined(self.run.state)["modules"]
-        weights = dict(_state.capture(modules))
-        for name, x in self.run._weights().items():
+        modules = capturing.joined(self.run.state)["modules"]
+        weights = dict(capturing.capture(modules))
+        for name, x in self.run.checkpoint.weights().items():
             if "float" in str(x.dtype):
                 factors = 1 + 1e-6 * rng.normal(size=tuple(x.shape))
                 weights[name] = x * (x.new_tensor(factors) if hasattr(x, "new_tensor") else factors.astype(x.dtype))
-        _state.restore(modules, weights)
+        capturing.restore(modules, weights)
 
     def began(self) -> None:
         config = json.loads((self.run.folder / "config.json").read_bytes())
@@ -68,7 +69,7 @@ class Watcher:
 
     def iterated(self) -> None:
         run = self.run
-        width = run.step - run._began
+        width = run.step - run.began
         if self.orders.stop == "when learning":
             return self.pilot()
         halfway = (self.orders.first_update + run.total - width) // 2
@@ -91,14 +92,16 @@ class Watcher:
 
     def snapshot(self) -> None:
         run = self.run
-        run._variables.follow()
-        places = run._attributes.places()
-        optimisers = [_places.dotted(route) + "." for route, x in places.items() if _places.is_optimiser(x.value)]
-        state = {name: value for name, value in _state.joined(run.state).items() if value is not run._envs}
-        attributes = {_places.dotted(route): x for route, x in run._attributes.state_dict()["values"].items()}
-        values = dict(pair for key, x in (_state.capture(state) | attributes).items() for pair in _flat(x, key))
-        parameters = {_places.dotted(route) for route, x in places.items() if _state.is_torch(x.value, "nn.Parameter")}
-        learnt = parameters | {f"modules.{name}" for name in run._weights()}
+        run.checkpoint.variables.follow()
+        places = run.checkpoint.attributes.places()
+        optimisers = [walking.dotted(route) + "." for route, x in places.items() if walking.is_optimiser(x.value)]
+        state = {name: value for name, value in capturing.joined(run.state).items() if value is not run.envs}
+        attributes = {walking.dotted(route): x for route, x in run.checkpoint.attributes.state_dict()["values"].items()}
+        values = dict(pair for key, x in (capturing.capture(state) | attributes).items() for pair in _flat(x, key))
+        parameters = {
+            walking.dotted(route) for route, x in places.items() if capturing.is_torch(x.value, "nn.Parameter")
+        }
+        learnt = parameters | {f"modules.{name}" for name in run.checkpoint.weights()}
         groups: dict[str, dict[str, np.ndarray]] = {"weights": {}, "rest": {}}
         for name, value in values.items():
             is_weight = name in learnt and not name.startswith(tuple(optimisers))
@@ -106,14 +109,16 @@ class Watcher:
         storage.save_tree(Path(self.orders.place, f"{run.step}.npz"), groups)
         self.name_parameters(places)
 
-    def name_parameters(self, places: dict[_places.Route, _places.Place]) -> None:
+    def name_parameters(self, places: dict[walking.Route, walking.Place]) -> None:
         """Those that the state leaves out are named after the script's variables."""
-        modules = {name: x for name, x in self.run._variables.held.items() if _state.is_torch(x, "nn.Module")}
+        modules = {
+            name: x for name, x in self.run.checkpoint.variables.held.items() if capturing.is_torch(x, "nn.Module")
+        }
         found = [(f"{name}.{key}", x) for name, module in modules.items() for key, x in module.named_parameters()]
-        found += [(name, x) for name, x in self.run._variables.held.items()]
-        found += [(_places.dotted(route).removeprefix("modules."), place.value) for route, place in places.items()]
+        found += [(name, x) for name, x in self.run.checkpoint.variables.held.items()]
+        found += [(walking.dotted(route).removeprefix("modules."), place.value) for route, place in places.items()]
         for name, value in found:
-            if _state.is_torch(value, "nn.Parameter") and id(value) not in self.names:
+            if capturing.is_torch(value, "nn.Parameter") and id(value) not in self.names:
                 self.names[id(value)] = name
                 self.kept.append(value)
 
@@ -124,7 +129,7 @@ class Watcher:
 
 
 def main(orders: Orders, script: str, flags: list[str]) -> None:
-    start, end_iteration = Run._start, Run._end_iteration
+    start, end_iteration = Run.begin, Run.end_iteration
     watchers: list[Watcher] = []
 
     def watched_start(run: Run) -> None:
@@ -140,7 +145,7 @@ def main(orders: Orders, script: str, flags: list[str]) -> None:
         if run is watchers[0].run:
             watchers[0].iterated()
 
-    Run._start, Run._end_iteration = watched_start, watched_end  # type: ignore[method-assign, assignment]
+    Run.begin, Run.end_iteration = watched_start, watched_end  # type: ignore[method-assign, assignment]
     sys.argv = [script, *flags]
     sys.path[0] = str(Path(script).resolve().parent)
     try:

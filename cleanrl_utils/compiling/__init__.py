@@ -18,8 +18,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from cleanrl_utils import console, machine, trees
+from cleanrl_utils import machine
+from cleanrl_utils.compiling import trees
 from cleanrl_utils.compiling.backward import BackwardPasses
+from cleanrl_utils.machine import console
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -79,7 +81,7 @@ def compiled(graph: bool = True, small: bool = False) -> Callable[[Callable[P, R
                 return function(*inputs, **keywords)
             if function in _session.functions:
                 return _session.functions[function].run(inputs, keywords)
-            with console._compiling(function.__name__), machine._without_collection():
+            with console.compiling(function.__name__), machine.without_collection():
                 _session.functions[function] = _Compiled(function, _session, graph, small)
                 return _session.functions[function].run(inputs, keywords)
 
@@ -118,7 +120,7 @@ class _Compiled:
         self.internals: Any = _internals()
         self.on_gpu = session.gpu_mode is not None and not small
         self.cuda_graph = self.on_gpu and graph
-        self.options = {"fallback_random": True}  # random numbers are those of an eager run
+        self.options: dict[str, Any] = {"fallback_random": True}  # random numbers are those of an eager run
         if self.internals and not self.on_gpu:
             self.options |= self.internals.cpu_options(session.bf16 and not small, one_thread=small)
         self.shapes: set[tuple[torch.Size, ...]] = set()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cleanrl_utils import trees
+from cleanrl_utils.compiling import trees
 
 
 def nodes_behind(losses: Any) -> set[Any]:

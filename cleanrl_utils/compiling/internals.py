@@ -19,7 +19,8 @@ from torch._inductor import list_mode_options, list_options, test_operators  # n
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 from torch.fx import Graph, Node
 
-from cleanrl_utils import machine, processor
+from cleanrl_utils import machine
+from cleanrl_utils.machine import processor
 
 REFUSALS = TorchDynamoException, BackendCompilerFailed
 _NEEDED = config.trace_autograd_ops, config.skip_nnmodule_hook_guards, _CacheEntry.guard_manager, _CacheEntry.code

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from cleanrl_utils.storage.run_spaces import choices as choices
+
 DISCRETE = gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary
 
 
@@ -39,24 +41,6 @@ def last_observations(obs: Any, info: dict[str, Any]) -> Any:
     if final.dtype != object:
         return final
     return np.stack([x if last is None else last for x, last in zip(obs, final, strict=True)])  # Gymnasium's own form
-
-
-def choices(space: Any) -> tuple[np.ndarray, np.ndarray]:
-    """For each component of a discrete action: how many choices it has, and the value of its first."""
-    if isinstance(space, gym.spaces.MultiBinary):
-        return np.full(space.shape, 2).ravel(), np.zeros(space.shape, np.int64).ravel()
-    sizes = space.n if isinstance(space, gym.spaces.Discrete) else space.nvec
-    return np.ravel(sizes).astype(np.int64), np.ravel(space.start).astype(np.int64)
-
-
-def _image_layout(space: Any) -> tuple[int, ...] | None:
-    """(frames, height, width, colours) of a uint8 image or a stack of them, or None for any other observation."""
-    if not (isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and 2 <= len(space.shape) <= 4):
-        return None
-    shape = space.shape
-    if len(shape) == 3:  # the shorter end is not a side of the image
-        return (*shape, 1) if shape[0] < shape[2] else (1, *shape)
-    return (1, *shape, 1) if len(shape) == 2 else shape
 
 
 def finite_bounds(space: Any, scale: float) -> tuple[np.ndarray, np.ndarray]:

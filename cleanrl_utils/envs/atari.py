@@ -1,47 +1,138 @@
-"""Atari on EnvPool, with a step that can be compiled into a rollout.
-
-A lost life ends an episode but not the game. The step after an episode's end ignores its action and returns the next
-start: EnvPool's compiled interface has no other mode.
-"""
+"""Atari's games on EnvPool: as a vector env, and as a step that JAX can compile into a rollout."""
 
 import difflib
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
+import gymnasium as gym
 import numpy as np
-from jax import Array
 
-from cleanrl_utils import _spaces, export, machine, screen
-from cleanrl_utils.envs import _names, pixels
-from cleanrl_utils.errors import UserError
+from cleanrl_utils import export
+from cleanrl_utils.envs.common import screen, task_kinds
+from cleanrl_utils.envs.common.bridge import Bridge
+from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.evaluation import Scores
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import run_spaces
 
-_FPS = 60 / 4
+Array = Any  # JAX's, which a torch script does not import
+_FPS = 60
 
 
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
     """A pool with an emulator for each seed."""
-    import envpool
-
-    if not pixels.is_game(env_id):
-        close = ", ".join(difflib.get_close_matches(env_id, pixels._games(), cutoff=0.5) or ["Breakout-v5"])
+    if not pools.is_game(env_id):
+        close = ", ".join(difflib.get_close_matches(env_id, pools.games(), cutoff=0.5) or ["Breakout-v5"])
         raise UserError(
-            f"--env-id {env_id} is not one of EnvPool's games; try {close}{_names.whose(env_id, but='atari')}"
+            f"--env-id {env_id} is not one of EnvPool's games; try {close}{task_kinds.whose(env_id, but='atari')}"
         )
-    threads = min(len(seeds), machine.cores())
-    return envpool.make_gymnasium(env_id, num_envs=len(seeds), num_threads=threads, env_seed=seeds, **options)
+    return pools.make(env_id, seeds, **options)
 
 
-def spaces(pool: Any, args: Any) -> _spaces.Spaces:
+class Game(gym.Env):
+    """Stands for an Atari game, all of whose envs are one pool. `options` are EnvPool's, under --env-kwargs."""
+
+    def __init__(self, env_id: str, args: object, **options: Any) -> None:
+        settings = Settings.of(args)
+        refusal = "--env-kwargs cannot set the time limit; give --max-episode-steps"
+        require("max_episode_steps" not in settings.env_kwargs, refusal)
+        self.env_id = env_id
+        self.options = options | settings.env_kwargs
+        if settings.max_episode_steps:
+            self.options["max_episode_steps"] = min(settings.max_episode_steps, 2**31 - 2)
+        with pools.library() as envpool:
+            known = envpool.make_spec(env_id).config._asdict()
+            if unknown := self.options.keys() - known.keys():
+                raise UserError(f"--env-kwargs {min(unknown)}: EnvPool's games take {', '.join(known)}")
+            try:
+                spec = envpool.make_spec(env_id, **self.options)
+            except TypeError:
+                raise UserError(
+                    f"--env-kwargs {settings.env_kwargs}: a value has another type than EnvPool's"
+                ) from None
+        self.config = spec.config
+        self.observation_space = spec.gymnasium_observation_space
+        self.action_space = spec.gymnasium_action_space
+
+
+class AtariBridge(Bridge):
+    """Flat uint8 observations. No step that the script sees is a reset.
+
+    A score is that of a whole game, unclipped. With `episodic_life`, a lost life ends an episode only in training.
+    """
+
+    def __init__(self, game: Game, count: int, stream: tuple[int, ...], render_mode: str | None) -> None:
+        pixels = gym.spaces.Box(0, 255, (math.prod(game.observation_space.shape or ()),), np.uint8)
+        setup = {"backend": "envpool", "time_limit": game.config.max_episode_steps}
+        setup["sticky_actions"] = game.config.repeat_action_probability
+        super().__init__(count, pixels, game.action_space, stream, **setup)
+        self.metadata["raw_observation_space"] = game.observation_space
+        self.game = game
+        self.options = game.options | ({"render_mode": "rgb_array"} if render_mode else {})
+        self.pool: Any = None
+        self.scores = np.zeros(count)
+        self.lengths = np.zeros(count, np.int64)
+        self.lives = np.zeros(count, np.int64)
+
+    def _start(self) -> np.ndarray:
+        seeds = np.random.SeedSequence([self.seed, *self.stream, self.round]).generate_state(self.num_envs) >> 1
+        self.pool = make(self.game.env_id, seeds.tolist(), **self.options)
+        self.scores[:] = 0
+        self.lengths[:] = 0
+        return self._begun(*self.pool.reset())
+
+    def _begun(self, frames: np.ndarray, *rest: Any) -> np.ndarray:
+        outcome = rest[-1]
+        self.lives[outcome["env_id"]] = outcome["lives"]
+        return frames[np.argsort(outcome["env_id"])].reshape(len(frames), -1)
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        frames, rewards, stopped, timed_out, outcome = self.pool.step(actions.astype(np.int32))
+        obs = frames.reshape(self.num_envs, -1)
+        over = outcome["terminated"] > 0
+        splits_lives = self.game.config.episodic_life and self.stream[-1]
+        terminated = over | ((outcome["lives"] < self.lives) & (stopped | timed_out) & bool(splits_lives))
+        self.lives[:] = outcome["lives"]
+        self.scores += outcome["reward"]
+        self.lengths += 1
+        self.steps += 1
+        info: dict[str, Any] = {}
+        if len(ids := np.flatnonzero(stopped | timed_out)):
+            finished = over | timed_out
+            info = {"final_obs": obs, "_final_obs": terminated | timed_out, "_episode": finished}
+            info["episode"] = {"r": self.scores.copy(), "l": self.lengths.copy()}
+            self.scores[finished] = 0
+            self.lengths[finished] = 0
+            obs = obs.copy()
+            # The step after an end is EnvPool's own reset. Unlike reset(), it goes on with a game that has lives left.
+            obs[ids] = self._begun(*self.pool.step(np.zeros(len(ids), np.int32), ids.astype(np.int32)))
+        return obs, rewards.astype(float), terminated, timed_out, info
+
+    @contextmanager
+    def watching(self, video: Path | None) -> Iterator[Callable[[], None]]:
+        fps = _FPS / self.game.config.frame_skip
+        with export.video(video, fps) if video else screen.frames_window(fps) as show:
+            yield lambda: show(self.pool.render([0])[0])
+
+    def close_extras(self, **kwargs: object) -> None:
+        self.pool = None
+
+
+# For a rollout that JAX compiles. The step after an episode's end ignores its action and returns the next start:
+# EnvPool's compiled interface has no other mode.
+
+
+def spaces(pool: Any, args: object) -> run_spaces.Spaces:
     """For a run to record. With --evaluate, the game must fit that run's."""
-    own = _spaces.describe(pool.observation_space, pool.action_space)
-    if args.evaluate:
-        _spaces.recorded_or(lambda: own, args)
-        _spaces.require_fit(args.evaluate, own, "--evaluate")
+    own = run_spaces.describe(pool.observation_space, pool.action_space)
+    if run := Settings.of(args).evaluate:
+        run_spaces.recorded_or(lambda: own, run)
+        run_spaces.require_fit(run, own, "--evaluate")
     return own
 
 
@@ -76,8 +167,8 @@ def step_games(games: Games, actions: Array, pool_step: Any) -> tuple[Games, dic
     step = {"rewards": rewards, "ended": terminated | truncated, "real": real}
     step["timed_out"] = truncated & ~game_over & (info["lives"] >= games.lives)
     step |= {"finished": finished, "scores": scores, "lengths": lengths}
-    scores = jnp.where(finished, 0, scores)
-    lengths = jnp.where(finished, 0, lengths)
+    scores = scores * ~finished
+    lengths = lengths * ~finished
     return Games(handle, obs, step["ended"], info["lives"], scores, lengths), step
 
 
@@ -91,7 +182,8 @@ def play(pool: Any, act: Callable[[np.ndarray], np.ndarray], videos: Sequence[Pa
     obs = pool.reset()[0].copy()
     scores, lengths = np.zeros((2, len(pool)))
     playing = np.ones(len(pool), bool)
-    with export.video(videos[0], _FPS) if videos else screen.frames_window(_FPS) if window else nullcontext() as show:
+    fps = _FPS / 4
+    with export.video(videos[0], fps) if videos else screen.frames_window(fps) if window else nullcontext() as show:
         while playing.any():
             if show and playing[0]:
                 show(pool.render([0])[0])

@@ -10,11 +10,13 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
-from cleanrl_utils import _state, pools
-from cleanrl_utils.envs import _names
-from cleanrl_utils.envs._checked import Checked
-from cleanrl_utils.envs.humanoid_bench import HumanoidBench
+from cleanrl_utils.envs.common import task_kinds
+from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.envs.gymnasium.checked import Checked
+from cleanrl_utils.envs.gymnasium.humanoid_bench import HumanoidBench
 from cleanrl_utils.errors import UserError, install_hint, require
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import capturing
 
 ASSUMED_TIME_LIMIT = 1000  # for a task that registers none; it is also dm_control's
 
@@ -26,7 +28,7 @@ class RecordScore(RecordEpisodeStatistics):
     """
 
     def __init__(self, env: gym.Env) -> None:
-        super().__init__(env if _is_trusted(env) else Checked(env))
+        super().__init__(env if is_trusted(env) else Checked(env))
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -55,7 +57,7 @@ class _AssumedLimit(TimeLimit):
         return obs, reward, terminated, truncated, info
 
 
-class _Unbuilt(gym.Env):
+class Unbuilt(gym.Env):
     """Stands for an Isaac Lab task, all of whose envs are one simulator."""
 
     observation_space = action_space = gym.spaces.Box(-math.inf, math.inf, (1,))
@@ -66,13 +68,13 @@ _NEUTRAL: tuple[type, ...] = (RecordScore, RecordEpisodeStatistics, TimeLimit, _
 _NEUTRAL += (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
-def _added_wrappers(env: gym.Env) -> list[Any]:
-    return [layer for layer in _state.layers(env) if isinstance(layer, gym.Wrapper) and type(layer) not in _NEUTRAL]
+def added_wrappers(env: gym.Env) -> list[Any]:
+    return [layer for layer in capturing.layers(env) if isinstance(layer, gym.Wrapper) and type(layer) not in _NEUTRAL]
 
 
-def _is_trusted(env: gym.Env) -> bool:
+def is_trusted(env: gym.Env) -> bool:
     """Whether what it returns has been checked, or comes straight from a simulator that we test."""
-    for layer in _state.layers(env):
+    for layer in capturing.layers(env):
         if isinstance(layer, Checked):
             return True
         if isinstance(layer, gym.Wrapper) and type(layer) not in _NEUTRAL:
@@ -80,7 +82,7 @@ def _is_trusted(env: gym.Env) -> bool:
     return type(env.unwrapped).__module__.startswith(("gymnasium.envs.", "shimmy.", "humanoid_bench."))
 
 
-def _limited(env: gym.Env, steps: int | None) -> gym.Env:
+def limited(env: gym.Env, steps: int | None) -> gym.Env:
     """With a limit of `steps`, or else the one that its id registers."""
     name = getattr(env.unwrapped.spec, "id", "")
     own = (
@@ -93,7 +95,7 @@ def _limited(env: gym.Env, steps: int | None) -> gym.Env:
 
 
 def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.Env:
-    if env_id.startswith(_names.HUMANOID_BENCH):
+    if env_id.startswith(task_kinds.HUMANOID_BENCH):
         return HumanoidBench(env_id, render_mode, **options)
     retired = re.fullmatch(r"\w+-v[23]|Pusher-v4", env_id) and f"{env_id[:-1]}5" in gym.registry
     require(not retired, f"--env-id {env_id} is retired from Gymnasium; use {env_id[:-1]}5")
@@ -113,7 +115,7 @@ def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.
     except (gym.error.Error, ImportError) as error:
         remedy = install_hint("box2d") if "Box2D" in str(error) else "check the id, and that its module can be imported"
         reason = str(error).split(", you can")[0]
-        raise UserError(f"--env-id {env_id}: {reason} ({remedy}){_names.whose(env_id, but='rpo')}") from None
+        raise UserError(f"--env-id {env_id}: {reason} ({remedy}){task_kinds.whose(env_id, but='box')}") from None
     except TypeError as error:
         if not (
             found := re.search(
@@ -131,15 +133,16 @@ def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.
     return env
 
 
-def make(env_id: str, render_mode: str | None = None, args: Any = None) -> gym.Env:
+def make(env_id: str, render_mode: str | None = None, args: object = None) -> gym.Env:
     """`gym.make` for any id that the scripts take. With `args`, it has their --env-kwargs and a time limit."""
-    if env_id.startswith(_names.ISAAC):
-        return _Unbuilt()
+    if env_id.startswith(task_kinds.ISAAC):
+        return Unbuilt()
     if args is None:
         return _bare(env_id, render_mode, {})
-    options = dict(args.env_kwargs)
+    settings = Settings.of(args)
+    options = dict(settings.env_kwargs)
     require("max_episode_steps" not in options, "--env-kwargs cannot set the time limit; give --max-episode-steps")
     env: Any = _bare(env_id, render_mode, options)
     if type(env) is gym.wrappers.OrderEnforcing:  # a bridge always resets first, and each layer costs time at each step
         env = env.env
-    return _limited(env if _is_trusted(env) else Checked(env), args.max_episode_steps)
+    return limited(env if is_trusted(env) else Checked(env), settings.max_episode_steps)

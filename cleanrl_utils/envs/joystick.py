@@ -8,7 +8,7 @@ import torch
 from gymnasium.vector import VectorEnv, VectorWrapper
 from torch import Tensor
 
-from cleanrl_utils.envs import _names
+from cleanrl_utils.envs.common import task_kinds
 from cleanrl_utils.errors import require
 
 _KEYS = {  # GLFW's code: what it adds to the command, which is (forward, leftward, anticlockwise)
@@ -25,7 +25,7 @@ _SPACE = 32
 def require_listed(task: str, robots: Collection[str]) -> None:
     """Refuse a task that is not among `robots`, and name the script that takes it."""
     remedy = f"use one of {', '.join(robots)}, or add it there"
-    require(task in robots, f"--env-id {task} is not in the script's ROBOTS; {remedy}{_names.whose(task)}")
+    require(task in robots, f"--env-id {task} is not in the script's ROBOTS; {remedy}{task_kinds.whose(task)}")
 
 
 class RewardTerms(VectorWrapper):
@@ -44,6 +44,7 @@ class RewardTerms(VectorWrapper):
         self.dt = config.ctrl_dt
         self.sums: dict[str, Any] = {}  # over each env's episode so far
         self.ended = torch.zeros(0)
+        self.metadata["reported"] = "tracking_share", "fall_rate"
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)

@@ -13,16 +13,21 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from cleanrl_utils import _spaces, export, machine, pools, screen
-from cleanrl_utils.envs import Sizes, _names
-from cleanrl_utils.envs._host import HostBridge, Step
+from cleanrl_utils import export, machine
+from cleanrl_utils.envs import Sizes
+from cleanrl_utils.envs.common import screen, task_kinds
+from cleanrl_utils.envs.common.bridge import HostBridge, Step
+from cleanrl_utils.envs.envpool import pools
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.tensors import ToTorch
 from cleanrl_utils.errors import require
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import run_spaces
 
 STATE_SIZE = 39
 ACTION_SIZE = 4
 FPS = 80
+_OWN_LIMIT = 500
 ENV_BYTES = 23_000_000
 
 
@@ -33,8 +38,8 @@ class MetaWorld:
         self.shares = [np.arange(first, len(seeds), len(tasks)) for first in range(min(len(tasks), len(seeds)))]
         options: dict[str, Any] = {
             "partially_observable": False,
-            "max_episode_steps": 501,
-        }  # the bridge keeps the limit
+            "max_episode_steps": _OWN_LIMIT + 1,  # the bridge keeps the limit
+        }
         if rendering:
             options |= {"render_mode": "rgb_array", "render_width": 128, "render_height": 128}
         self.pools = [
@@ -73,7 +78,7 @@ class _MetaWorldBridge(HostBridge):
     """In training, each env's first episode is cut short at random, as in MTBench."""
 
     def __init__(self, tasks: list[str], count: int, time_limit: int, training: bool, rendering: bool) -> None:
-        stream = machine._rank(), int(training)
+        stream = machine.rank(), int(training)
         actions = gym.spaces.Box(-1, 1, (ACTION_SIZE,))
         setup = {"backend": "envpool", "time_limit": time_limit}
         super().__init__(count, STATE_SIZE + len(tasks), actions, stream, Restarts(), **setup)
@@ -125,8 +130,9 @@ def _check_rendering() -> None:
 
 
 def _evaluation_count(tasks: list[str], args: Any) -> int:
-    most = len(tasks) if args.render else args.num_eval_envs
-    return int(min(most, most if args.eval_episodes is None else args.eval_episodes))
+    settings = Settings.of(args)
+    most = len(tasks) if settings.render else settings.num_eval_envs
+    return int(min(most, most if settings.eval_episodes is None else settings.eval_episodes))
 
 
 def _require_room(envs: int) -> None:
@@ -135,27 +141,36 @@ def _require_room(envs: int) -> None:
 
 def require_known(env_id: str, known: Collection[str]) -> None:
     """Refuse an id that is not in `known`, and name the script that takes it."""
-    other = _names.whose(env_id, but="multitask")
+    other = task_kinds.whose(env_id, but="metaworld")
     require(env_id in known, f"--env-id must be {' or '.join(known)}, not {env_id}{other}")
 
 
 def sizes(tasks: list[str], args: Any) -> Sizes:
     """The sizes that the run in --evaluate was trained with."""
-    size = _spaces.recorded_or(lambda: _spaces.of_envs(_MetaWorldBridge(tasks, 1, 1, False, False)), args)["obs_size"]
+    size = run_spaces.recorded_or(
+        lambda: run_spaces.of_envs(_MetaWorldBridge(tasks, 1, 1, False, False)), Settings.of(args).evaluate
+    )["obs_size"]
     return Sizes(size, size, ACTION_SIZE)
 
 
 def training_envs(tasks: list[str], args: Any, device: Any) -> VectorEnv:
     """--num-envs envs that share out the tasks, with tensors on `device`."""
-    _require_room(args.num_envs + _evaluation_count(tasks, args))
-    if args.capture_video or args.render_interval:
+    settings = Settings.of(args)
+    _require_room(settings.num_envs + _evaluation_count(tasks, args))
+    if settings.films:
         _check_rendering()
-    return ToTorch(_MetaWorldBridge(tasks, args.num_envs, args.max_episode_steps, True, False), device)
+    return ToTorch(
+        _MetaWorldBridge(tasks, settings.num_envs, settings.max_episode_steps or _OWN_LIMIT, True, False), device
+    )
 
 
 def evaluation_envs(tasks: list[str], args: Any, filmed: bool, device: Any) -> VectorEnv:
     """An episode's last `info` has `is_success`, for any step of it, and `steps_to_success`."""
+    settings = Settings.of(args)
     _require_room(count := _evaluation_count(tasks, args))
-    if args.evaluate and (filmed or args.render):
+    if settings.evaluate and (filmed or settings.render):
         _check_rendering()
-    return ToTorch(_MetaWorldBridge(tasks, count, args.max_episode_steps, False, filmed or args.render), device)
+    return ToTorch(
+        _MetaWorldBridge(tasks, count, settings.max_episode_steps or _OWN_LIMIT, False, filmed or settings.render),
+        device,
+    )

@@ -13,11 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils import _spaces, playground, screen
-from cleanrl_utils._watch import Watch
+from cleanrl_utils import playground
 from cleanrl_utils.envs import playground_task
+from cleanrl_utils.envs.common import screen
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError, require
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.jax_setup.watch import Watch
+from cleanrl_utils.storage import capturing, run_spaces
 
 _POSE = ("qpos", "mocap_pos", "mocap_quat")
 
@@ -81,35 +84,36 @@ class MjxEnvs:
 
     def __init__(self, env: Any, args: Any, count: int, restarts: Restarts | None, privileged: bool) -> None:
         """Training has `restarts`, and evaluation has none."""
+        settings = Settings.of(args)
         self.count = count
         self.task = env
         self.privileged = privileged
         self.repeat = env._config.action_repeat
         self.backend = env._config.get("impl", "jax")
         if self.backend == "warp":
-            _fit_warp(playground_task._layers(env)[-1], args.task, count)
+            _fit_warp(list(capturing.layers(env))[-1], settings.task, count)
         self.randomise = None
-        if restarts is not None and args.use_domain_randomization:
-            self.randomise = playground.randomiser(args.task)
-            require(self.randomise, f"--use-domain-randomization: Playground has no randomiser for {args.task}")
+        if restarts is not None and settings.use_domain_randomization:
+            self.randomise = playground.randomiser(settings.task)
+            require(self.randomise, f"--use-domain-randomization: Playground has no randomiser for {settings.task}")
         self.reset = jax.jit(self.draw_starts)  # traced once, for the shapes here and for the program later
         self.shapes = self.reset.eval_shape(*[jax.random.PRNGKey(0)] * 2)
         obs = self.shapes.obs if isinstance(self.shapes.obs, dict) else {"state": self.shapes.obs}
         self.obs_size = obs["state"].shape[1]
-        self.raw_observation_space = playground_task._observed(self.obs_size, isinstance(self.shapes.obs, dict))
+        self.raw_observation_space = playground_task.observed(self.obs_size, isinstance(self.shapes.obs, dict))
         self.critic_obs_size = self.observation(self.shapes).shape[1]
         self.action_size = env.action_size
-        self.time_limit = self.steps_per_episode(args)
-        wrappers = playground_task._added_wrappers(env)
+        self.time_limit = self.steps_per_episode(settings)
+        wrappers = playground_task.added_wrappers(env)
         self.watches = [Watch(type(layer).step, (layer,)) for layer in wrappers]
         self.first_limits, self.usual_limits = (restarts or Restarts()).limits(count, self.time_limit)
 
-    def spaces(self) -> _spaces.Spaces:
+    def spaces(self) -> run_spaces.Spaces:
         actions = gym.spaces.Box(-1, 1, (self.action_size,))
-        return _spaces.describe(self.raw_observation_space, actions, self.critic_obs_size)
+        return run_spaces.describe(self.raw_observation_space, actions, self.critic_obs_size)
 
-    def steps_per_episode(self, args: Any) -> int:
-        return math.ceil((args.max_episode_steps or self.task._config.episode_length) / self.repeat)
+    def steps_per_episode(self, settings: Settings) -> int:
+        return math.ceil((settings.max_episode_steps or self.task._config.episode_length) / self.repeat)
 
     def require_unchanged(self) -> None:
         """Call before each compiled step, which has frozen the Python values that the wrappers use."""
@@ -149,12 +153,12 @@ class MjxEnvs:
 
     def _repeated(self, models_key: Array, states: Any, actions: Array) -> tuple[Any, Array, Array, Array, Array]:
         """States, observations, rewards, scores and terminations. Nothing counts after an env has terminated."""
-        scored = any(isinstance(x, playground_task.RecordScore) for x in playground_task._layers(self.task))
+        scored = any(isinstance(x, playground_task.RecordScore) for x in capturing.layers(self.task))
 
         def once(states: Any, _: None) -> tuple[Any, Any]:
-            lent = {playground_task._SCORE: jnp.zeros(self.count)} if scored else {}
+            lent = {playground_task.SCORE: jnp.zeros(self.count)} if scored else {}
             states = self.each_env("step", models_key, states.replace(info=states.info | lent), actions)
-            scores = states.info.pop(playground_task._SCORE) if scored else states.reward
+            scores = states.info.pop(playground_task.SCORE) if scored else states.reward
             states = self.like_a_start(states)
             return states, (self.observation(states), states.reward, scores, states.done > 0)
 

@@ -13,8 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cleanrl_utils import _spaces, evaluation, screen
+from cleanrl_utils import evaluation
+from cleanrl_utils.envs.common import screen
 from cleanrl_utils.envs.mjx import Episodes, MjxEnvs
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import run_spaces
 
 
 class Evaluator:
@@ -24,15 +27,16 @@ class Evaluator:
         self.make_env = make_env
         self.act = act
         self.args = args
+        self.settings = Settings.of(args)
         self.play_round = jax.jit(self.one_round)
-        if args.capture_video:
+        if self.settings.capture_video:
             screen.check_rendering(make_env(args, False).mj_model)
 
     @functools.cached_property
     def sim(self) -> MjxEnvs:
-        args = self.args
-        count = 1 if args.render else min(args.num_eval_envs, args.eval_episodes or args.num_eval_envs)
-        return MjxEnvs(self.make_env(args, False), args, count, None, args.privileged_critic)
+        settings = self.settings
+        count = 1 if settings.render else min(settings.num_eval_envs, settings.eval_episodes or settings.num_eval_envs)
+        return MjxEnvs(self.make_env(self.args, False), settings, count, None, settings.privileged_critic)
 
     def one_round(self, policy: Any, envs: Episodes) -> tuple[dict[str, Array], screen.Pose]:
         """Each env's totals, among them the task's own metrics, and the first env's poses."""
@@ -49,12 +53,14 @@ class Evaluator:
 
     def play(self, policy: Any, seed: int, videos: Sequence[Path] = ()) -> evaluation.Scores:
         """The `numbers` are the sums of the task's metrics."""
-        if self.args.evaluate:
-            _spaces.require_fit(self.args.evaluate, self.sim.spaces(), "--evaluate")
+        if self.settings.evaluate:
+            run_spaces.require_fit(self.settings.evaluate, self.sim.spaces(), "--evaluate")
         count = self.sim.count
-        wanted = self.args.eval_episodes or count
+        wanted = self.settings.eval_episodes or count
         rounds = []
-        with self.sim.screen(videos[0] if videos else None) if videos or self.args.render else nullcontext() as show:
+        with (
+            self.sim.screen(videos[0] if videos else None) if videos or self.settings.render else nullcontext() as show
+        ):
             for number in range(math.ceil(wanted / count)):
                 totals, poses = jax.device_get(self.play_round(policy, self.sim.start(seed, 0, number)))
                 rounds.append(totals)
@@ -63,6 +69,6 @@ class Evaluator:
                         show(jax.tree.map(itemgetter(step), poses))
         totals = {name: np.concatenate([x[name] for x in rounds], dtype=float)[:wanted] for name in rounds[0]}
         kept = np.flatnonzero(totals.pop("nonfinite") == 0)
-        evaluation._require_enough(len(kept), wanted - len(kept))
+        evaluation.require_enough(len(kept), wanted - len(kept))
         totals = {name: x[kept] for name, x in totals.items()}
         return evaluation.Scores(totals.pop("reward"), totals.pop("length"), kept % count, totals, wanted - len(kept))

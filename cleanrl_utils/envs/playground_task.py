@@ -8,11 +8,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from cleanrl_utils import _spaces, playground
+from cleanrl_utils import playground
 from cleanrl_utils.envs import Sizes
 from cleanrl_utils.errors import UserError, require
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import capturing, run_spaces
 
-_SCORE = "cleanrl_score"  # lent to a state's `info` for the length of a step
+SCORE = "cleanrl_score"  # lent to a state's `info` for the length of a step
 
 
 def default_config(task: str, backend: str) -> Any:
@@ -24,10 +26,10 @@ def default_config(task: str, backend: str) -> Any:
     return config
 
 
-def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in config.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return flat
 
 
@@ -49,7 +51,7 @@ def _like(own: Any, value: Any) -> Any:
 
 def override(config: Any, changes: dict[str, Any]) -> None:
     """Apply --env-kwargs, whose keys are paths through the config, such as reward_config.scales.pose."""
-    own = _flat(config.to_dict())
+    own = flattened(config.to_dict())
     own.pop("impl", None)  # --env-backend sets it
     for key, value in changes.items():
         require(key in own, f"--env-kwargs: the task has no {key}. Its keys are {', '.join(own)}")
@@ -65,18 +67,18 @@ def override(config: Any, changes: dict[str, Any]) -> None:
 def sizes(make_env: Callable[[Any, bool], Any], args: Any, privileged: bool = True) -> Sizes:
     """The sizes that the run in --evaluate was trained with."""
 
-    def measure() -> _spaces.Spaces:
+    def measure() -> run_spaces.Spaces:
         playground.jax_device(None)
         from cleanrl_utils.envs.mjx import MjxEnvs
 
         return MjxEnvs(make_env(args, False), args, 1, None, privileged=True).spaces()
 
-    spaces = _spaces.recorded_or(measure, args)
+    spaces = run_spaces.recorded_or(measure, Settings.of(args).evaluate)
     whole = spaces["critic_obs_size" if privileged else "obs_size"]
     return Sizes(spaces["obs_size"], whole, math.prod(spaces["action"]["shape"]))
 
 
-def _observed(size: int, is_dict: bool) -> gym.Space:
+def observed(size: int, is_dict: bool) -> gym.Space:
     """What an actor reads of a task's observation."""
     box = gym.spaces.Box(-math.inf, math.inf, (size,))
     return gym.spaces.Dict(state=box) if is_dict else box
@@ -110,32 +112,22 @@ class RecordScore:
         vars(self)["env"] = env
 
     def step(self, state: Any, action: Any) -> Any:
-        if _SCORE not in state.info:
+        if SCORE not in state.info:
             return self.env.step(state, action)
         info = dict(state.info)
-        score = info.pop(_SCORE)
+        score = info.pop(SCORE)
         state = self.env.step(state.replace(info=info), action)
-        return state.replace(info={**state.info, _SCORE: score + state.reward})
+        return state.replace(info={**state.info, SCORE: score + state.reward})
 
     __getattr__ = Task.__getattr__
     __setattr__ = Task.__setattr__
 
 
-def _layers(env: Any) -> list[Any]:
-    """From the outside in, as far as they are loaded."""
-    return [env, *_layers(vars(env)["env"])] if "env" in vars(env) else [env]
+def added_wrappers(env: Any) -> list[Any]:
+    return [layer for layer in list(capturing.layers(env))[:-1] if not isinstance(layer, Task | RecordScore)]
 
 
-def _added_wrappers(env: Any) -> list[Any]:
-    return [layer for layer in _layers(env)[:-1] if not isinstance(layer, Task | RecordScore)]
-
-
-def _action_limit(args: Any) -> float:
-    """Playground's tasks have no bounds of their own. Actions stay within 1, or the script's --action-limit."""
-    return getattr(args, "action_limit", 1.0)
-
-
-def _untouched(env: Any) -> Task | None:
+def untouched(env: Any) -> Task | None:
     """The task, if nothing but its config can have been changed."""
-    task = _layers(env)[-1]
-    return task if isinstance(task, Task) and not _added_wrappers(env) else None
+    task = list(capturing.layers(env))[-1]
+    return task if isinstance(task, Task) and not added_wrappers(env) else None

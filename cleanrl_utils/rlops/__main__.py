@@ -8,8 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from cleanrl_utils import console, storage
+from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError, require, require_extra, short_errors
+from cleanrl_utils.machine import console
 from cleanrl_utils.rlops import _groups, _page, aggregate, local, remote, results_csv, selection, tables
 from cleanrl_utils.rlops.model import Comparison, Experiment, Run, Series
 from cleanrl_utils.rlops.options import parse

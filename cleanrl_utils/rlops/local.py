@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils import run_folder
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops import events, results_csv
 from cleanrl_utils.rlops.model import Run, Series, UnreadableError, flatten, literal
+from cleanrl_utils.storage import run_folder
 
 
 def find_runs(roots: list[Path], notes: list[str]) -> list[Run]:

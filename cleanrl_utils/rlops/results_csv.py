@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from cleanrl_utils import spreadsheet
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops.model import DEFAULT_METRIC, DEFAULT_WINDOW, Comparison, Run, Series, UnreadableError
+from cleanrl_utils.storage import spreadsheet
 
 COLUMNS = ["run", "metric", "step", "seconds", "value", "points", "about"]
 NUMBERS = COLUMNS[2:6]

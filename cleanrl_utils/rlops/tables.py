@@ -10,9 +10,10 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from cleanrl_utils import spreadsheet, storage
+from cleanrl_utils import storage
 from cleanrl_utils.rlops.aggregate import Estimates
 from cleanrl_utils.rlops.model import Comparison, Series
+from cleanrl_utils.storage import spreadsheet
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},

@@ -14,8 +14,10 @@ from typing import Literal
 
 import optuna
 
-from cleanrl_utils import _grid, cli, console, jobs
+from cleanrl_utils import cli
+from cleanrl_utils.benchmark import flag_grid, jobs
 from cleanrl_utils.errors import require, short_errors
+from cleanrl_utils.machine import console
 from cleanrl_utils.rlops.model import DEFAULT_METRIC, literal
 from cleanrl_utils.tuner import Tuner, _space
 
@@ -67,7 +69,7 @@ def study_name(args: Args, command: tuple[str, ...], scales: object) -> str:
 def main(argv: list[str]) -> None:
     console.survive_closed_output()
     args = cli.parse_flags(Args, argv, __doc__)[0]
-    command = _grid.split(args.command, "--command")
+    command = flag_grid.split(args.command, "--command")
     require(command, "--command must not be empty")
     scales = target_scores(args)
     tuner = Tuner(

@@ -12,9 +12,9 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 from scipy.stats import t as student
 
-from cleanrl_utils import spreadsheet
 from cleanrl_utils.rlops import _page, figures, stats
 from cleanrl_utils.rlops.tables import Table
+from cleanrl_utils.storage import spreadsheet
 from cleanrl_utils.tuner._objective import Objective
 
 _FEWEST_FOR_IMPORTANCE = 5

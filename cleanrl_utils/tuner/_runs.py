@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 
 import filelock
 
-from cleanrl_utils import jobs, run_folder
+from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import events
 from cleanrl_utils.rlops.model import Series, UnreadableError
+from cleanrl_utils.storage import run_folder
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]

@@ -13,7 +13,8 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
-from cleanrl_utils import _grid, cli
+from cleanrl_utils import cli
+from cleanrl_utils.benchmark import flag_grid
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops.model import literal
 
@@ -53,8 +54,8 @@ def require_free(names: set[str]) -> None:
 
 
 def _choice(name: str, text: str) -> Callable[[optuna.Trial], Any]:
-    values = [literal(value) for value in _grid.choices(name, text, "--space")]
-    words = {value: _grid.split(value, "--space") for value in values if isinstance(value, str)}
+    values = [literal(value) for value in flag_grid.choices(name, text, "--space")]
+    words = {value: flag_grid.split(value, "--space") for value in values if isinstance(value, str)}
     return lambda trial: words.get(value := trial.suggest_categorical(name, values), value)
 
 
@@ -85,7 +86,7 @@ def _interval(name: str, text: str, default: Any) -> Callable[[optuna.Trial], An
 
 def parse(texts: list[str], defaults: Flags) -> ParamsFn:
     """`learning-rate=1e-4..3e-3:log`, `gamma=0.9..0.999:near1`, `update-epochs=2..10` and `num-steps=16,32,64`."""
-    given = _grid.assignments(texts, "--space")
+    given = flag_grid.assignments(texts, "--space")
     require(given, "--space must name a flag")
     require_flags(set(given), defaults)
     draws = {
@@ -107,7 +108,7 @@ class Survey:
         """The script's own values as parameters, where all envs agree on one and it lies in the space."""
         found = {}
         for name, distribution in self.direct.items():
-            value, *others = (flags[_grid.key(name)] for flags in script)
+            value, *others = (flags[flag_grid.key(name)] for flags in script)
             if all(other == value for other in others) and _holds(distribution, value):
                 found[name] = value
         return found
@@ -128,7 +129,7 @@ def _is_same(parameter: Any, flag: Any) -> bool:
 def draw_flags(params_fn: ParamsFn, trial: optuna.Trial) -> Flags:
     flags = params_fn(trial)
     require(isinstance(flags, dict), "params_fn must return a dict of flags and their values")
-    return {_grid.key(name): value for name, value in flags.items()}
+    return {flag_grid.key(name): value for name, value in flags.items()}
 
 
 def survey(params_fn: ParamsFn) -> Survey:
@@ -141,7 +142,8 @@ def survey(params_fn: ParamsFn) -> Survey:
         name: distribution
         for name, distribution in trials[0].distributions.items()
         if all(
-            name in trial.params and _is_same(trial.params[name], flags.get(_grid.key(name))) for trial, flags in pairs
+            name in trial.params and _is_same(trial.params[name], flags.get(flag_grid.key(name)))
+            for trial, flags in pairs
         )
     }
     return Survey({name for flags in draws for name in flags}, constants, direct)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import optuna
 from optuna.trial import TrialState
 
-from cleanrl_utils import jobs
+from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.tuner import _runs
 from cleanrl_utils.tuner._objective import Objective
 

@@ -19,7 +19,7 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from cleanrl_utils import _grid, jobs
+from cleanrl_utils.benchmark import flag_grid, jobs
 from cleanrl_utils.errors import require, require_extra
 from cleanrl_utils.tuner import _report, _runs, _space
 from cleanrl_utils.tuner._objective import Objective
@@ -93,10 +93,10 @@ class Tuner:
     def _open(self, num_seeds: int) -> None:
         """Check the flags before anything is written or trained."""
         self._survey = _space.survey(self.params_fn)
-        _space.require_free(self._survey.names | _grid.flags_in(self._command))
+        _space.require_free(self._survey.names | flag_grid.flags_in(self._command))
         plain = _space.script_flags(self._command, next(iter(self.target_scores)))
         _space.require_flags(self._survey.names, plain)
-        constant = self._command + _grid.words(self._survey.constants)
+        constant = self._command + flag_grid.words(self._survey.constants)
         same = not self._survey.constants and len(self.target_scores) == 1
         script = [plain] if same else [_space.script_flags(constant, env_id) for env_id in self.target_scores]
         self._defaults = self._survey.defaults(script)
@@ -116,7 +116,7 @@ class Tuner:
     def _jobs(self, flags: _space.Flags, name: str, seeds: range) -> list[jobs.Job]:
         """Each trial's runs have a name and a folder of their own, so that rlops can tell them apart."""
         own = {"exp_name": name, "runs_dir": self.folder / "runs" / name}
-        command = self._command + _grid.words(flags | own)
+        command = self._command + flag_grid.words(flags | own)
         return [jobs.Job(command, env_id, seed) for seed in seeds for env_id in self.target_scores]
 
     def _best(self) -> FrozenTrial | None:
@@ -137,7 +137,7 @@ class Tuner:
         while not self._pool.stops and (claim := self._claim(num_trials)):
             trial = claim.trial
             flags = trial.user_attrs["flags"]
-            print(f"trial {trial.number} started: {shlex.join(_grid.words(flags)) or 'the defaults'}", flush=True)
+            print(f"trial {trial.number} started: {shlex.join(flag_grid.words(flags)) or 'the defaults'}", flush=True)
             attempt = Attempt(trial, self._objective, self._jobs(flags, f"trial-{trial.number}", seeds), self._lowest)
             try:
                 state, value = yield from attempt.run(self._pool)
@@ -176,7 +176,7 @@ class Tuner:
         contenders = {"Winner": winner, "Defaults": self.study.trials[0]} if winner.number else {"Defaults": winner}
         retests = self._retest(contenders) if self.test_seeds else []
         envs = ["--env-id", *self.target_scores] if len(self.target_scores) == 1 else []
-        command = shlex.join([*self._command, *_grid.words(winner.user_attrs["flags"]), *envs])
+        command = shlex.join([*self._command, *flag_grid.words(winner.user_attrs["flags"]), *envs])
         _report.write(self.folder, self.study, self._objective, retests, command)
         return winner
 

@@ -25,8 +25,8 @@ from helpers import (
 from test_fasttd3_training import LOCAL
 
 from cleanrl import fasttd3_multitask as fasttd3
-from cleanrl_utils import pools
 from cleanrl_utils.envs import metaworld
+from cleanrl_utils.envs.envpool import pools
 from cleanrl_utils.errors import UserError
 
 MT10 = "MTBench-meta-world-v2-mt10"

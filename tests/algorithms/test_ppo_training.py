@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cleanrl import ppo_continuous_action as ppo
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import run_folder
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.storage import run_folder
 
 LEARN = "--num-steps 256 --num-minibatches 4 --update-epochs 4 --learning-rate 3e-3 --gamma 0.5 --total-timesteps 6144"
 

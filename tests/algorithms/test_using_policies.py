@@ -15,9 +15,10 @@ from helpers import evaluate, only_run, python, read_json, train, weights
 from scripts import FIXTURES, FORMAT_1, TINY, launcher, load, quick_for
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import _spaces, evaluation, policy, storage
+from cleanrl_utils import evaluation, policy, storage
 from cleanrl_utils.envs import gym_task
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.storage import run_spaces
 
 Box, Dict = gym.spaces.Box, gym.spaces.Dict
 NESTED = Dict(
@@ -48,22 +49,22 @@ def cartpole(tmp_path_factory):
 
 @pytest.mark.parametrize("space", [NESTED, NESTED["z"], NESTED["m"], gym.spaces.Discrete(2), Box(-1, 1, (1,))], ids=str)
 def test_raw_observations_are_flattened_as_gymnasium_does(space):
-    spaces = json.loads(json.dumps(_spaces.describe(space, Box(-1, 1, (1,)))))
+    spaces = json.loads(json.dumps(run_spaces.describe(space, Box(-1, 1, (1,)))))
     batched = gym.vector.utils.batch_space(space, 2)
     batched.seed(0)
     for _ in range(5):
         singles = list(gym.vector.utils.iterate(batched, batch := batched.sample()))
         expected = np.array([gym.spaces.flatten(space, obs) for obs in singles])
-        np.testing.assert_equal(_spaces.inputs(batch, spaces), (expected, True))
-        np.testing.assert_equal(_spaces.inputs(singles[0], spaces), (expected[:1], False))
+        np.testing.assert_equal(run_spaces.inputs(batch, spaces), (expected, True))
+        np.testing.assert_equal(run_spaces.inputs(singles[0], spaces), (expected[:1], False))
 
 
 def test_actions_take_their_spaces_shape_type_and_bounds():
     space = Box(np.array([[0], [-np.inf]]), np.array([[1], [np.inf]]), dtype=np.float64)
-    spaces = json.loads(json.dumps(_spaces.describe(NESTED, space), allow_nan=False))
-    assert _spaces.actions(np.array([[2.0, -9.0]]), spaces).tolist() == [[[1.0], [-9.0]]]
-    assert _spaces.action_space(spaces) == space
-    gears = _spaces.actions(np.array([[1.7]]), _spaces.describe(NESTED, Box(0, 3, (1,), np.int64)))
+    spaces = json.loads(json.dumps(run_spaces.describe(NESTED, space), allow_nan=False))
+    assert run_spaces.actions(np.array([[2.0, -9.0]]), spaces).tolist() == [[[1.0], [-9.0]]]
+    assert run_spaces.action_space(spaces) == space
+    gears = run_spaces.actions(np.array([[1.7]]), run_spaces.describe(NESTED, Box(0, 3, (1,), np.int64)))
     assert gears.tolist() == [[2]] and gears.dtype == np.int64
 
 
@@ -189,7 +190,7 @@ def test_an_old_run_cannot_choose_a_module_to_import(tmp_path):
 def test_a_released_copy_of_a_script_loads_its_run(name, tmp_path):
     folder = unpacked(name, tmp_path / "runs")
     act = policy.load(folder, script=shutil.copy(folder / f"{name}.py", tmp_path / "mine.py"))
-    _spaces._measured.clear()
+    run_spaces._measured.clear()
     np.testing.assert_allclose(act(np.ones(3)), policy.load(folder)(np.ones(3)), atol=1e-6)
 
 
@@ -205,9 +206,9 @@ def test_evaluation_takes_another_env_of_the_same_shapes(cartpole, tmp_path):
 def test_the_same_keys_in_another_order_are_refused(cartpole):
     reordered = Dict([("velocity", Box(-1, 1, (2,))), ("position", Box(-1, 1, (3,)))])
     with pytest.raises(UserError, match="same order"):
-        _spaces.require_fit(cartpole, _spaces.describe(reordered, Box(-1, 1, (1,))), "--evaluate")
+        run_spaces.require_fit(cartpole, run_spaces.describe(reordered, Box(-1, 1, (1,))), "--evaluate")
     with pytest.raises(UserError, match=r"actions of size \(1,\), and this env \(2,\)"):
-        _spaces.require_fit(cartpole, _spaces.describe(Box(-1, 1, (5,)), Box(-1, 1, (2,))), "--evaluate")
+        run_spaces.require_fit(cartpole, run_spaces.describe(Box(-1, 1, (5,)), Box(-1, 1, (2,))), "--evaluate")
 
 
 def test_a_new_run_keeps_the_statistics_and_takes_its_own_envs_bounds(cartpole, copy_of, tmp_path, capsys):

@@ -11,8 +11,9 @@ from playground_helpers import tiny
 
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl import sac_playground as sac
-from cleanrl_utils import playground, pools
+from cleanrl_utils import playground
 from cleanrl_utils.envs import Sizes, mjx, playground_task, playground_vector
+from cleanrl_utils.envs.envpool import pools
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError
 

@@ -16,8 +16,8 @@ from test_ppo_envs import TASKS
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl import sac_playground as sac
-from cleanrl_utils import pools
 from cleanrl_utils.envs import DISCRETE, Takes, finite_bounds, gym_vector, last_observations, playground_vector
+from cleanrl_utils.envs.envpool import pools
 from cleanrl_utils.envs.limits import Restarts
 
 with (ROOT / "benchmark/playground_tasks.csv").open() as file:

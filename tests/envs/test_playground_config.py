@@ -7,8 +7,9 @@ import pytest
 from copies import PLAYGROUND
 from scripts import launcher, load
 
-from cleanrl_utils import playground, pools
-from cleanrl_utils.envs import _ports, playground_task
+from cleanrl_utils import playground
+from cleanrl_utils.envs import playground_task
+from cleanrl_utils.envs.envpool import pools, ports
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError
 
@@ -32,7 +33,7 @@ def played(name, steps=20, **options):
     actions = np.random.default_rng(0).uniform(-1, 1, (steps, 2, *pool.action_space.shape))
     outcomes = [pool.step(x) for x in actions]
     terms = [x for *_, info in outcomes for key, x in info.items() if key.startswith("reward_")]
-    return np.concatenate([_ports._observation(x[0]) for x in outcomes] + terms, axis=None)
+    return np.concatenate([ports._observation(x[0]) for x in outcomes] + terms, axis=None)
 
 
 @pytest.mark.parametrize("name", [*PLAYGROUND, "ppo_locomotion"])
@@ -70,7 +71,7 @@ def test_a_bad_override_is_refused(changes, message):
 
 def test_a_weight_reaches_envpools_reward():
     def first_terms(changes):
-        envs = _ports.PortBridge(task(GO1, changes), SimpleNamespace(max_episode_steps=None), 2, (1,), Restarts())
+        envs = ports.PortBridge(task(GO1, changes), SimpleNamespace(max_episode_steps=None), 2, (1,), Restarts())
         envs.reset(seed=0)
         rewards = envs.step(np.zeros((2, 12)))[1]
         return rewards, envs.reward_terms(["pose"])[:, 0].numpy()
@@ -82,19 +83,19 @@ def test_a_weight_reaches_envpools_reward():
 
 def test_what_a_port_has_no_option_for_is_named():
     changes = {"pert_config.enable": True, "Kp": 30, "command_config.b": [1, 0, 0.5]}
-    options, refused = _ports.options_for(task(GO1, changes))
+    options, refused = ports.options_for(task(GO1, changes))
     assert options == {"kp": 30, "command_b0": 1, "command_b1": 0, "command_b2": 0.5}
     assert refused == ["pert_config.enable"]
 
 
 @pytest.mark.slow
 def test_each_option_that_go1s_port_is_given_has_an_effect():
-    config = playground_task._flat(task(GO1, {}).config.to_dict())
+    config = playground_task.flattened(task(GO1, {}).config.to_dict())
     stock = played(GO1, 150)
     unmoved = set()
     for key, value in config.items():
         if np.asarray(value).dtype.kind == "f":
-            options, _ = _ports.options_for(task(GO1, {key: (np.array(value) / 2).tolist()}))
+            options, _ = ports.options_for(task(GO1, {key: (np.array(value) / 2).tolist()}))
             if options and np.array_equal(played(GO1, 150, **options), stock):
                 unmoved.add(key)
     waiting = {"reward_config.scales.stand_still", "command_config.b"}  # for a new command
@@ -103,5 +104,5 @@ def test_each_option_that_go1s_port_is_given_has_an_effect():
 
 @pytest.mark.parametrize("name", [*WALKERS, *(pytest.param(x, marks=pytest.mark.slow) for x in OTHERS)])
 def test_a_robot_without_its_looks_has_the_same_physics(name):
-    whole = played(name, base_path=pools._options(f"playground/{name}")["base_path"])
+    whole = played(name, base_path=pools.options_of(f"playground/{name}")["base_path"])
     np.testing.assert_array_equal(played(name), whole)

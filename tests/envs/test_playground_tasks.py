@@ -10,7 +10,8 @@ from playground_helpers import each_script, tiny
 from scripts import quick_for
 
 from cleanrl import ppo_playground, ppo_playground_jax, sac_playground
-from cleanrl_utils import playground, pools, storage
+from cleanrl_utils import playground, storage
+from cleanrl_utils.envs.envpool import pools
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.mjx import MjxEnvs
 

@@ -9,8 +9,8 @@ from helpers import Recorder, evaluate, read_json, scalars, tiny_args, train
 from pytest import approx
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import pools
 from cleanrl_utils.envs import gym_vector
+from cleanrl_utils.envs.envpool import pools
 from cleanrl_utils.envs.limits import Restarts
 
 DM_CONTROL = """acrobot-swingup acrobot-swingup_sparse ball_in_cup-catch cartpole-balance cartpole-balance_sparse

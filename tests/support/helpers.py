@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from cleanrl_utils import _episode_log, storage
+from cleanrl_utils import evaluation, storage
 from cleanrl_utils.envs import last_observations
 from cleanrl_utils.training import Run
 
@@ -51,14 +51,14 @@ class Launcher:
 @contextmanager
 def stopping(iteration):
     """A run in here gets SIGTERM during this iteration, and must exit as it then should."""
-    end_iteration = Run._end_iteration
+    end_iteration = Run.end_iteration
 
     def signalled(run, *inputs, **keywords):
-        if run.step == iteration * (run.step - run._began):
+        if run.step == iteration * (run.step - run.began):
             signal.raise_signal(signal.SIGTERM)
         end_iteration(run, *inputs, **keywords)
 
-    with mock.patch.object(Run, "_end_iteration", signalled), pytest.raises(SystemExit, match="143"):
+    with mock.patch.object(Run, "end_iteration", signalled), pytest.raises(SystemExit, match="143"):
         yield
 
 
@@ -69,8 +69,8 @@ class Recorder:
         self.width, self.step, self.finished, self.nonfinite = envs.num_envs, 0, [], 0
 
     def record(self, info):
-        self.finished += [(self.step + x.place + 1, x.score, x.length) for x in _episode_log.episodes(info)]
-        self.nonfinite += _episode_log.as_numpy(info.get("nonfinite", 0)).sum()
+        self.finished += [(self.step + x.place + 1, x.score, x.length) for x in evaluation.episodes(info)]
+        self.nonfinite += evaluation.as_numpy(info.get("nonfinite", 0)).sum()
         self.step += self.width
 
 
@@ -83,7 +83,7 @@ def transitions(envs, steps, action=0.0, seed=1):
         row = {"obs": obs, "returns": torch.zeros(len(obs)), "lengths": torch.zeros(len(obs))}
         actions = torch.full((len(obs), *envs.single_action_space.shape), action)
         obs, row["rewards"], row["terminated"], truncated, info = envs.step(actions)
-        for episode in _episode_log.episodes(info):
+        for episode in evaluation.episodes(info):
             row["returns"][episode.place], row["lengths"][episode.place] = episode.score, episode.length
         rows.append(row | {"next_obs": last_observations(obs, info), "ended": row["terminated"] | truncated})
     return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}

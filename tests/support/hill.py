@@ -7,11 +7,13 @@ the number in its env id.
 import math
 import sys
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from cleanrl_utils import cli, flags, run_folder
+from cleanrl_utils import cli, flags
+from cleanrl_utils.storage import run_folder
+from cleanrl_utils.training import folder
 
 
 @dataclass
@@ -42,8 +44,12 @@ def train(args):
     if args.mishap == "crash":
         sys.exit("it broke")
     height = (100 - (args.x - 3) ** 2 + args.seed % 2) * float(args.env_id.rpartition("-")[2])
-    with run_folder.open_run(args, "hill", __file__, 20) as run:
-        step = run_folder._read(Path(args.resume), "checkpoint")["step"] if args.resume else 0
+    script = Path(__file__)
+    with (
+        folder.locked(flags.Settings.of(args), script, 20) as path,
+        folder.opened(path, asdict(args), "hill", script, 20, {}) as run,
+    ):
+        step = run_folder.read(Path(args.resume), "checkpoint")["step"] if args.resume else 0
         run.save(step, {}, {})
         while step < 20 and not run.stop_signal:
             assert run.logger.seconds() < 90, "nobody opened the gate"

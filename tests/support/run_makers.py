@@ -3,7 +3,7 @@
 import json
 import uuid
 
-from cleanrl_utils.logger import Logger
+from cleanrl_utils.training.logger import Logger
 
 
 def own_run(

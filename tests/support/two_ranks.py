@@ -14,7 +14,7 @@ from cleanrl import fasttd3_playground as fasttd3
 from cleanrl_utils import distributed
 from cleanrl_utils.training import Run
 
-root, end_iteration, stop_at = Path(sys.argv[1]), Run._end_iteration, None
+root, end_iteration, stop_at = Path(sys.argv[1]), Run.end_iteration, None
 
 
 def checked(run, interval):
@@ -26,7 +26,7 @@ def checked(run, interval):
     end_iteration(run, interval)
 
 
-Run._end_iteration = checked
+Run.end_iteration = checked
 with distributed.joined(CPU):
     distributed.joined = lambda device: nullcontext()  # the three runs share one group
     train(root / "whole", "--eval-interval 3 --save-interval 4")

@@ -14,8 +14,9 @@ from huggingface_hub import ModelCard, constants
 from scripts import TINY, launcher, load
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import _card, hub, policy
+from cleanrl_utils import hub, policy
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.hub import model_card
 
 PENDULUM = "--env-id Pendulum-v1 --max-episode-steps 10"
 NAME = "Pendulum-v1-rpo_continuous_action-seed1"
@@ -162,7 +163,7 @@ def test_users_text_stays_text_on_the_card(finished, tmp_path):
     config = read_json(folder / "config.json")
     config["args"] |= {"env_id": "<b>x</b>: [a](b)", "env_kwargs": {"map": "``` $(ls)", "xml": "/home/me/robot.xml"}}
     (folder / "config.json").write_text(json.dumps(config))
-    card = _card.files(folder, "user/x")["README.md"].decode()
+    card = model_card.files(folder, "user/x")["README.md"].decode()
     assert yaml.safe_load(card.split("---\n")[1])["tags"][0] == "<b>x</b>: [a](b)"
     assert r"# rpo on \<b\>x\</b\>: \[a\](b)" in card
     command = card.split("````bash\n")[1].split("\n````")[0]
@@ -174,6 +175,6 @@ def test_users_text_stays_text_on_the_card(finished, tmp_path):
 def test_the_cards_command_gives_the_runs_flags(name, flags, tmp_path):
     script = load(name)
     args = json.loads(json.dumps(dataclasses.asdict(script.parse_args(flags.format(tiny=TINY[name]).split()))))
-    words = shlex.split(_card._command(tmp_path, {"script": f"{name}.py", "args": args}, None))
+    words = shlex.split(model_card._command(tmp_path, {"script": f"{name}.py", "args": args}, None))
     assert words[:2] == ["python", f"cleanrl/{name}.py"] and ("tiny" in flags or len(words) <= 5)
     assert json.loads(json.dumps(dataclasses.asdict(script.parse_args(words[2:])))) == args

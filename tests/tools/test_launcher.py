@@ -21,7 +21,8 @@ from cleanrl import fasttd3_multitask as multitask
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl import ppo_continuous_action as ppo
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import benchmark, jobs
+from cleanrl_utils.benchmark import __main__ as benchmark
+from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.errors import UserError
 
 # Any program will do. This one records how it was called, and fails on the id "bad".

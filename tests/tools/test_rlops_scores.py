@@ -12,10 +12,10 @@ from pytest import approx
 from run_makers import foreign_run, own_run
 from tool_helpers import compare, table
 
-from cleanrl_utils import run_folder, spreadsheet
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
 from cleanrl_utils.rlops import events, local, options, results_csv, tables
+from cleanrl_utils.storage import run_folder, spreadsheet
 
 EVALUATION, TRAINING = "eval/episodic_return", "charts/episodic_return"
 RESULTS = ROOT / "benchmark/results"

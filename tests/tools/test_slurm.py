@@ -16,7 +16,8 @@ import pytest
 from helpers import ROOT, TINY, read_json, same_weights, train
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import benchmark, jobs
+from cleanrl_utils.benchmark import __main__ as benchmark
+from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.errors import UserError
 
 CPU = ["--slurm-template-path", str(ROOT / "benchmark/slurm_cpu.template"), "--slurm-ntasks", "1"]

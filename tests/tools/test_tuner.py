@@ -17,7 +17,7 @@ from optuna.trial import TrialState
 from tool_helpers import table
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import benchmark
+from cleanrl_utils.benchmark import __main__ as benchmark
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops.model import Series
 from cleanrl_utils.tuner import Tuner, _report, _space

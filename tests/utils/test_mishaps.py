@@ -29,7 +29,7 @@ def test_a_save_that_fails_after_sigterm_does_not_promise_a_resume(error, tmp_pa
         signal.raise_signal(signal.SIGTERM)
         monkeypatch.setattr(*((os, "fsync") if isinstance(error, OSError) else (rpo.Policy, "state_dict")), fail)
 
-    monkeypatch.setattr(Run, "_end_iteration", signalled)
+    monkeypatch.setattr(Run, "end_iteration", signalled)
     with pytest.raises((UserError, TypeError), match=r"No space left|a fault"):
         train(rpo, tmp_path)
     assert "Continue" not in capsys.readouterr().err
@@ -40,8 +40,8 @@ def test_a_save_that_fails_after_sigterm_does_not_promise_a_resume(error, tmp_pa
 def test_a_full_disk_under_the_log_or_the_scripts_copy_gives_one_line(full, tmp_path, monkeypatch):
     (folder := tmp_path / "run").mkdir()
     (folder / full).symlink_to("/dev/full")
-    monkeypatch.setattr("cleanrl_utils.run_folder._new_folder", lambda args: folder)
-    monkeypatch.setattr("cleanrl_utils.logger.time.time", lambda: 1)
+    monkeypatch.setattr("cleanrl_utils.storage.run_folder._new_folder", lambda args: folder)
+    monkeypatch.setattr("cleanrl_utils.training.logger.time.time", lambda: 1)
     with pytest.raises(UserError, match=r"cannot write .*check the disk's space"):
         train(rpo, tmp_path)
 

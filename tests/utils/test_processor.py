@@ -10,9 +10,10 @@ import torch
 from helpers import read_json, resume, same_weights
 from scripts import launcher
 
-from cleanrl_utils import compiling, console, machine, processor
+from cleanrl_utils import compiling, machine
 from cleanrl_utils.compiling import internals
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.machine import console, processor
 
 ZEN_3 = {"vendor_id": "AuthenticAMD", "model name": "AMD EPYC", "cpu family": "25", "model": "1", "flags": "avx2"}
 ZEN_4 = ZEN_3 | {"model": "17", "flags": "avx2 avx512f avx512_bf16"}
@@ -108,8 +109,8 @@ def test_torchruns_processes_share_the_cores(threads, ranks, cores, monkeypatch)
 
 
 def test_only_a_long_compilation_is_announced(capsys):
-    with console._compiling("quick"):
+    with console.compiling("quick"):
         pass
-    with console._compiling("update"):
+    with console.compiling("update"):
         time.sleep(1.5)
     assert capsys.readouterr().err.startswith("Compiling update...\nCompiling update took ")

@@ -18,8 +18,9 @@ from helpers import ROOT, evaluate, only_run, read_json, resume, scalars, weight
 from pytest import approx
 from scripts import FORMAT_1, FORMAT_2, launcher, load, quick_for
 
-from cleanrl_utils import run_folder, storage
+from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.storage import run_folder
 
 STOPPED = {1: ROOT / "tests/format_1/stopped", 2: ROOT / "tests/format_2"}
 ONE_OF_A_KIND = "rpo_continuous_action", "sac_continuous_action", "ddpg_jax", "fasttd3_continuous_action", "ppo_lstm"

@@ -1,0 +1,1 @@
+"""Launching seeds, here or on Slurm: `python -m cleanrl_utils.benchmark`."""

@@ -1,0 +1,1 @@
+"""EnvPool's threads in place of a stock task."""

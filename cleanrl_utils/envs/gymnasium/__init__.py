@@ -1,0 +1,1 @@
+"""Gymnasium's envs, stepped in turn by this process and its workers."""
