@@ -54,7 +54,7 @@ def layers(env: Any) -> Iterator[Any]:
     """An env's wrappers from the outside in, and then the env itself. Playground's go as far as they are loaded."""
     yield env
     is_bare = isinstance(env, gym.Env | VectorEnv) and env.unwrapped is env
-    if not is_bare and hasattr(vars(env).get("env"), "step"):
+    if not is_bare and "env" in vars(env):
         yield from layers(env.env)
 
 

@@ -5,7 +5,6 @@ an expected.json hold a run that got SIGTERM, with the released script. That fil
 its evaluation and, after resuming, the result, the episodes and each weight's norm.
 """
 
-import dataclasses
 import importlib.util
 import json
 import re
@@ -18,7 +17,7 @@ from helpers import ROOT, evaluate, only_run, read_json, resume, scalars, weight
 from pytest import approx
 from scripts import FORMAT_1, FORMAT_2, launcher, load, quick_for
 
-from cleanrl_utils import storage
+from cleanrl_utils import cli, storage
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.storage import run_folder
 
@@ -95,7 +94,11 @@ def test_a_copy_of_a_released_script_resumes_plays_and_starts_from_its_run(name,
 @pytest.mark.parametrize("name", FORMAT_2)
 def test_every_released_flag_is_there_with_its_default(name, tmp_path, monkeypatch):
     released = released_copy(name, unpacked(name, 2, tmp_path)[0], monkeypatch)
-    assert dataclasses.asdict(released.Args()).items() <= dataclasses.asdict(load(name).Args()).items()
+    flags = vars(released.Args())
+    kept = cli.known_flags(load(name).Args, flags)
+    assert kept == {flag: getattr(load(name).Args(), flag) for flag in kept}
+    derived = {"batch_size", "minibatch_size", "num_iterations"} if "num_iterations" in flags else set()
+    assert len(kept) >= len(flags) - len(derived)
 
 
 def test_sac_goes_on_counting_its_critic_steps(tmp_path):

@@ -111,5 +111,5 @@ class PortBridge(HostBridge):
         terms = np.stack([self.last_info[f"reward_{name}"] for name in names], axis=1, dtype=np.float32)
         return torch.from_numpy(terms[np.argsort(self.last_info["env_id"])])
 
-    def close_extras(self, **kwsettings: Settings) -> None:
+    def close_extras(self, **kwargs: Any) -> None:
         self.pool = None

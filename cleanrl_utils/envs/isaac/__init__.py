@@ -150,6 +150,6 @@ class IsaacBridge(Bridge):
             info | {"episode": {"r": returns, "l": lengths}, "_episode": scored},
         )
 
-    def close_extras(self, **kwsettings: Settings) -> None:
+    def close_extras(self, **kwargs: Any) -> None:
         if self.owner:
             self.sim.close()
