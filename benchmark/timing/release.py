@@ -52,8 +52,8 @@ WITHOUT = {  # a part of cleanrl_utils/compiling/internals.py: the case that it 
     ),
     "Calling a graph straight after its guards": (
         ("ppo", "CartPole"),
-        "made = lambda f: [x.whole for x in compiling._session.functions.values() if x.frame is f and x.shapes]\n"
-        "internals.guarded = lambda frame, _: next(iter(made(frame)), None)",
+        "wrappers = lambda x: (f.whole for f in compiling._session.functions.values() if f.graphs is x and f.shapes)\n"
+        "internals.Graphs.guarded = lambda graphs, _: next(wrappers(graphs), None)",
     ),
     "The pass over products, and the CPU's options": (
         ("flashsac_continuous_action", "walker-run, fast"),

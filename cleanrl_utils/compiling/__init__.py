@@ -132,10 +132,11 @@ class _Compiled:
 
         frame.__code__ = frame.__code__.replace(co_name=f"{self.name}_{next(_numbers)}")  # torch keeps graphs by code
         self.frame = frame
+        self.graphs = self.internals and self.internals.Graphs(frame)
 
     def as_one_graph(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         variables = {"function": self.function, "inputs": inputs, "keywords": keywords}
-        ready = self.internals.guarded(self.frame, variables)
+        ready = self.graphs.guarded(variables)
         if ready and not self.on_gpu:
             return ready(inputs, keywords)
         if not ready and not self.prepare_to_compile((inputs, keywords)):

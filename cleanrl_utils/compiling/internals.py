@@ -34,15 +34,25 @@ def tracing(gradients: bool) -> AbstractContextManager[None]:
     return config.patch(trace_autograd_ops=gradients, skip_nnmodule_hook_guards=False)
 
 
-def guarded(function: Any, variables: dict[str, Any]) -> Callable[..., Any] | None:
-    """The compiled form of `function` whose guards hold for its local `variables`, if there is one.
+class Graphs:
+    """The compiled forms that a function now has. torch.compile's own way to them takes longer than a small network."""
 
-    It is what torch.compile would pick. Its wrapper takes longer than a small network does.
-    """
-    for entry in _debug_get_cache_entry_list(function.__code__):
-        if entry.code and entry.guard_manager.root.check(variables):  # no code, once something that it guards has gone
-            return FunctionType(entry.code, function.__globals__, closure=function.__closure__)
-    return None
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        self.known: dict[int, tuple[Callable[..., bool], FunctionType]] = {}  # guards and form, by the id of the code
+
+    def guarded(self, variables: dict[str, Any]) -> Callable[..., Any] | None:
+        """The one whose guards hold for the function's local `variables`, which is what torch.compile would pick."""
+        for entry in _debug_get_cache_entry_list(self.function.__code__):
+            if (code := entry.code) is None:  # something that it guards has gone
+                continue
+            if id(code) not in self.known:
+                form = FunctionType(code, self.function.__globals__, closure=self.function.__closure__)
+                self.known[id(code)] = entry.guard_manager.root.check, form
+            check, form = self.known[id(code)]
+            if check(variables):
+                return form
+        return None
 
 
 def mode_options(mode: str) -> dict[str, Any]:
@@ -71,6 +81,8 @@ def cpu_options(bf16: bool, one_thread: bool) -> dict[str, Any]:
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 _THINNEST = 64
+_FEW_ROWS = 8
+_FEW_TERMS = 2**15  # up to here, a loop is quicker than a call of a library
 _FEWEST_FLOPS = {True: 4e6, False: 8e6}  # by `bf16`: below these, the rounding or the call costs more than it saves
 
 
@@ -150,7 +162,7 @@ class CpuPass(CustomGraphPass):
         multiply = aten.bmm.default if stacked else aten.mm.default
         if inner == 1:  # a product with a vector needs no library, and joins the loops around it
             return _add(graph, aten.mul.Tensor, a, b)
-        if 1 in (rows, columns):
+        if 1 in (rows, columns) or (rows <= _FEW_ROWS and rows * inner * columns <= _FEW_TERMS):
             terms = _add(graph, aten.mul.Tensor, *(_add(graph, aten.unsqueeze.default, *x) for x in ((a, -1), (b, -3))))
             return _add(graph, aten.sum.dim_IntList, terms, [-2])
         large = min(rows, inner, columns) >= _THINNEST and 2 * rows * inner * columns >= _FEWEST_FLOPS[self.bf16]

@@ -79,7 +79,7 @@ class AtariBridge(Bridge):
         self.lengths = np.zeros(count, np.int64)
         self.lives = np.zeros(count, np.int64)
 
-    def _start(self) -> np.ndarray:
+    def start_all(self) -> np.ndarray:
         seeds = np.random.SeedSequence([self.seed, *self.stream, self.round]).generate_state(self.num_envs) >> 1
         self.pool = make(self.game.env_id, seeds.tolist(), **self.options)
         self.scores[:] = 0

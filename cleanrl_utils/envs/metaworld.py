@@ -89,26 +89,26 @@ class _MetaWorldBridge(HostBridge):
         self.steps_to_success = np.zeros(count)
         self.sim: Any = None
 
-    def _start(self) -> np.ndarray:
+    def start_all(self) -> np.ndarray:
         rng = np.random.default_rng([self.seed, *self.stream, self.round])
         if self.training or not self.round or self.sim is None:  # later rounds of an evaluation go on in the same pools
             self.sim = None  # the old ones must go first: there may not be room for both
             self.sim = MetaWorld(self.tasks, rng.integers(2**31, size=self.num_envs), self.rendering)
         self.first_limits = self.time_limit - self.training * rng.integers(self.time_limit, size=self.num_envs)
-        return super()._start()
+        return super().start_all()
 
-    def _begin(self, ids: np.ndarray) -> np.ndarray:
+    def begin(self, ids: np.ndarray) -> np.ndarray:
         self.succeeded[ids] = False
         self.steps_to_success[ids] = 0
         return np.nan_to_num(self.sim.reset(np.isin(self.ids, ids))[ids], posinf=0, neginf=0)
 
-    def _advance(self, actions: np.ndarray) -> Step:
+    def advance(self, actions: np.ndarray) -> Step:
         obs, rewards, success = self.sim.step(actions)
         self.steps_to_success += ~self.succeeded
         self.succeeded |= success
         return obs.astype(float), rewards.astype(float), np.zeros_like(success), np.zeros_like(success)
 
-    def _report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
+    def report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
         numbers = {"is_success": self.succeeded.copy(), "steps_to_success": self.steps_to_success.copy()}
         info["final_info"] = numbers | {f"_{name}": info["_episode"] for name in numbers}
 

@@ -14,6 +14,12 @@ from cleanrl_utils.storage.attributes import Attributes, unbuildable
 from cleanrl_utils.training.variables import Variables, script_frame
 
 
+def _is_finite(array: Any) -> bool:
+    if hasattr(array, "is_cpu") and not (array.is_cpu and array.element_size() > 2):
+        return bool(array.isfinite().all())
+    return bool(np.isfinite(np.asarray(array)).all())  # several times as quick as torch, on a small tensor
+
+
 class WarmStart(NamedTuple):
     """Under --init-from a run takes all of another's state but its envs, replay, generators, optimisers and `fresh`."""
 
@@ -53,8 +59,7 @@ class Checkpoint:
         return {name: x for name, x in captured.items() if capturing.is_array(x)}
 
     def nonfinite_weights(self) -> set[str]:
-        finite = {name: x.isfinite() if hasattr(x, "cpu") else np.isfinite(x) for name, x in self.weights().items()}
-        return {name for name, x in finite.items() if not x.all()}
+        return {name for name, x in self.weights().items() if not _is_finite(x)}
 
     def capture(self, copies: int, save_replay: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         """The checkpoint's state and the policy's file. `copies` is how many processes each have such a state."""

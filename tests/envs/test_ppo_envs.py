@@ -163,7 +163,7 @@ def test_both_backends_give_the_same_vector(task):
     """EnvPool's own observation, put through Gymnasium's flattening, is what the policy sees."""
     _, envs, _ = started(rpo, f"--env-id {task} --env-backend envpool")
     space = rpo.make_env(task).observation_space
-    obs = pools.make(task, envs._seeds(envs.ids)).reset()[0]
+    obs = pools.make(task, envs.seeds(envs.ids)).reset()[0]
     assert list(obs) != list(space)
     assert np.array_equal(envs.obs[0], rpo.gym.spaces.flatten(space, {key: obs[key][0] for key in space}))
 

@@ -1,6 +1,7 @@
 """A compiled function never freezes a Python value, and gives what it gives eagerly."""
 
 import functools
+import gc
 from dataclasses import dataclass, field
 
 import jax
@@ -68,6 +69,17 @@ def test_a_change_is_followed_wherever_the_value_is_kept(change, tracing_only, m
         assert [act(net, torch.ones(1), flags) for _ in range(2)] == [1, 1]
         CHANGES[change](monkeypatch, net, flags)
         assert act(net, torch.ones(1), flags) == run(net, torch.ones(1), flags) != 1
+
+
+def test_a_graph_is_dropped_with_what_it_guards(tracing_only):
+    """A new function can be given the address of one that has gone."""
+    apply = compiling.compiled()(lambda x, kind: x * kind.gain)
+    with compiling.switched_on():
+        kind = type("Kind", (), {"gain": 2})
+        assert apply(torch.ones(()), kind) == 2
+        del kind
+        gc.collect()
+        assert apply(torch.ones(()), type("Kind", (), {"gain": 3})) == 3
 
 
 def test_a_schedule_is_followed_with_few_compilations(capsys):

@@ -53,30 +53,30 @@ class Bridge(VectorEnv):
             return resumed
         self.round = (options or {}).get("round", self.round + 1 if seed is None else 0)
         self.seed = self.seed if seed is None else seed
-        return self._start(), {}
+        return self.start_all(), {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seed": self.seed, "round": self.round, "steps": self.steps, "episodes": self._save_episodes()}
+        return {"seed": self.seed, "round": self.round, "steps": self.steps, "episodes": self.save_episodes()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.seed = state["seed"]
         self.round = state["round"]
         self.steps = state["steps"]
-        obs = self._restore_episodes(state["episodes"])
+        obs = self.restore_episodes(state["episodes"])
         self.resumed = obs, {"continued": True}
         if obs is None:
             print(NEW_EPISODES)
             self.round = self.steps
-            self.resumed = self._start(), {}
+            self.resumed = self.start_all(), {}
 
-    def _start(self) -> Any:
+    def start_all(self) -> Any:
         """Begin an episode in every env, from `seed`, `stream` and `round`, and return the observations."""
         raise NotImplementedError
 
-    def _save_episodes(self) -> Any:
+    def save_episodes(self) -> Any:
         return None
 
-    def _restore_episodes(self, saved: Any) -> Any:
+    def restore_episodes(self, saved: Any) -> Any:
         """The observations at which the saved episodes stand, or None if they cannot be brought back."""
         return None
 
@@ -97,18 +97,18 @@ class HostBridge(Bridge):
         self.limits = self.usual_limits.copy()
         self.failed = False  # whether the simulator raised an error, which leaves its episodes beyond saving
 
-    def _begin(self, ids: np.ndarray) -> np.ndarray:
+    def begin(self, ids: np.ndarray) -> np.ndarray:
         """Reset these envs, and return their observations."""
         raise NotImplementedError
 
-    def _advance(self, actions: np.ndarray) -> Step:
+    def advance(self, actions: np.ndarray) -> Step:
         """New arrays, which the caller may keep and change."""
         raise NotImplementedError
 
-    def _report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
+    def report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
         """Add what the simulator knows of these episodes, which have just been scored, to `info`."""
 
-    def _seeds(self, ids: np.ndarray) -> list[int]:
+    def seeds(self, ids: np.ndarray) -> list[int]:
         """A seed of its own for each run, stream, round, env and episode."""
         if len(self.stream) == 1:  # here a round is told by the number of its first episode
             keys = [[self.seed, *self.stream, int(i), self.round + int(self.episodes[i])] for i in ids]
@@ -116,7 +116,7 @@ class HostBridge(Bridge):
             keys = [[self.seed, *self.stream, self.round, int(i), int(self.episodes[i])] for i in ids]
         return [int(np.random.SeedSequence(key).generate_state(1)[0]) >> 1 for key in keys]
 
-    def _start(self) -> np.ndarray:
+    def start_all(self) -> np.ndarray:
         self.episodes[:] = 0
         self._restart(self.ids)
         self.limits[:] = self.first_limits
@@ -127,13 +127,13 @@ class HostBridge(Bridge):
         self.returns[ids] = 0
         self.lengths[ids] = 0
         self.limits[ids] = self.usual_limits[ids]
-        self.obs[ids] = self._begin(ids)
+        self.obs[ids] = self.begin(ids)
         if not np.isfinite(self.obs).all():
             raise EnvError("--env-id: the env's reset() gave a NaN or infinite observation")
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.failed = True
-        obs, rewards, terminated, truncated = self._advance(actions)
+        obs, rewards, terminated, truncated = self.advance(actions)
         broken = None
         if (
             not (flat := obs.ravel()).dot(flat) + rewards.dot(rewards) < _LARGEST**2
@@ -162,14 +162,14 @@ class HostBridge(Bridge):
         if broken is not None:
             info["nonfinite"] = broken
             info["_episode"] &= ~broken
-        self._report(np.flatnonzero(info["_episode"]), info)
+        self.report(np.flatnonzero(info["_episode"]), info)
         self._restart(np.flatnonzero(ended))
         return info
 
-    def _counters(self) -> dict[str, np.ndarray]:
+    def counters(self) -> dict[str, np.ndarray]:
         return {name: getattr(self, name) for name in _COUNTERS}
 
-    def _restore_counters(self, saved: dict[str, np.ndarray]) -> None:
+    def restore_counters(self, saved: dict[str, np.ndarray]) -> None:
         for name in saved.keys() & _COUNTERS:
             getattr(self, name)[:] = saved[name]
 

@@ -48,14 +48,14 @@ class EnvPoolBridge(HostBridge):
         # Its limit lies beyond ours, because it hides a termination that falls on its last step.
         self.sim = EnvPoolSim(env_id, box_keys(task.observation_space), task.time_limit + 1)
 
-    def _start(self) -> np.ndarray:
+    def start_all(self) -> np.ndarray:
         self.sim.close()
-        return super()._start()
+        return super().start_all()
 
-    def _begin(self, ids: np.ndarray) -> np.ndarray:
-        return self.sim.reset(ids, [] if self.sim.pool else self._seeds(ids))
+    def begin(self, ids: np.ndarray) -> np.ndarray:
+        return self.sim.reset(ids, [] if self.sim.pool else self.seeds(ids))
 
-    def _advance(self, actions: np.ndarray) -> Step:
+    def advance(self, actions: np.ndarray) -> Step:
         return self.sim.step(as_actions(actions, self.single_action_space))
 
     def close_extras(self, **kwargs: Any) -> None:

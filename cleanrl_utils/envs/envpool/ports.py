@@ -83,17 +83,17 @@ class PortBridge(HostBridge):
         self.metadata["actor_obs_size"] = seen = (obs["state"] if isinstance(obs, dict) else obs).shape[1]
         self.metadata["raw_observation_space"] = playground_task.observed(seen, isinstance(obs, dict))
 
-    def _start(self) -> np.ndarray:
+    def start_all(self) -> np.ndarray:
         seeds = np.random.SeedSequence([self.seed, *self.stream, self.round]).generate_state(self.num_envs)
         self.pool = None  # the old one must go first: there may not be room for both
         self.pool = pools.make(self.env_id, (seeds >> 1).tolist(), **self.options)
-        return super()._start()
+        return super().start_all()
 
-    def _begin(self, ids: np.ndarray) -> np.ndarray:
+    def begin(self, ids: np.ndarray) -> np.ndarray:
         obs, info = self.pool.reset(ids.astype(np.int32))
         return np.nan_to_num(_observation(obs), posinf=0, neginf=0)[np.argsort(info["env_id"])]
 
-    def _advance(self, actions: np.ndarray) -> Step:
+    def advance(self, actions: np.ndarray) -> Step:
         obs = np.empty_like(self.obs)
         rewards = np.zeros(self.num_envs, np.float32)
         done = np.zeros(self.num_envs, bool)

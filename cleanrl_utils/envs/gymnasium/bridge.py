@@ -79,18 +79,18 @@ class GymnasiumBridge(HostBridge):
         self.layers: list[dict[str, Any]] = [{}] * self.num_envs  # the wrappers' own state, as last saved
         self.unplayed: dict[int, int] = {}  # the seed of each env that has not been stepped since its reset
 
-    def _begin(self, ids: np.ndarray) -> np.ndarray:
-        seeds = dict(zip(ids.tolist(), self._seeds(ids), strict=True))
+    def begin(self, ids: np.ndarray) -> np.ndarray:
+        seeds = dict(zip(ids.tolist(), self.seeds(ids), strict=True))
         if seeds.items() <= self.unplayed.items():  # a second reset would make an env skip a scenario of its own
             return self.obs[ids]
         self.unplayed = seeds
         return np.array(self.spread.of_some(Share.reset, ids, list(seeds.values())))
 
-    def _advance(self, actions: np.ndarray) -> Step:
+    def advance(self, actions: np.ndarray) -> Step:
         self.unplayed = {}
         return self.stepper.step(as_actions(actions, self.single_action_space))
 
-    def _report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
+    def report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
         for i, (score, length, found) in zip(ids, self.spread.of_some(Share.results, ids), strict=True):
             info["episode"]["r"][i] = score
             info["episode"]["l"][i] = length
@@ -99,13 +99,13 @@ class GymnasiumBridge(HostBridge):
                 info.setdefault("nonfinite", np.zeros(self.num_envs, bool))[i] = True
                 info["_episode"][i] = False
 
-    def _save_episodes(self) -> dict[str, Any]:
+    def save_episodes(self) -> dict[str, Any]:
         if self.failed:
             return {"layers": self.layers}
         actions, self.layers = map(list, zip(*self.spread.joined(Share.save), strict=True))
-        return {"counters": self._counters(), "actions": actions, "layers": self.layers}
+        return {"counters": self.counters(), "actions": actions, "layers": self.layers}
 
-    def _restore_episodes(self, saved: dict[str, Any] | None) -> np.ndarray | None:
+    def restore_episodes(self, saved: dict[str, Any] | None) -> np.ndarray | None:
         saved = saved or {}
         self.unplayed = {}
         self.layers = saved.get("layers", self.layers)
@@ -113,8 +113,8 @@ class GymnasiumBridge(HostBridge):
             print(f"The wrapper's {name} could not be saved, so it starts afresh.")
         restored = False
         if saved.get("actions") is not None and saved["counters"]["obs"].shape == self.obs.shape:
-            self._restore_counters(saved["counters"])
-            obs = np.array(self.spread.joined(Share.play_again, self._seeds(self.ids), saved["actions"]))
+            self.restore_counters(saved["counters"])
+            obs = np.array(self.spread.joined(Share.play_again, self.seeds(self.ids), saved["actions"]))
             restored = np.array_equal(obs.astype(saved["counters"]["obs"].dtype), self.obs)
         self.spread.team.map(Share.restore_layers, [(part,) for part in self.spread.split(self.layers)])
         return self.obs.copy() if restored else None

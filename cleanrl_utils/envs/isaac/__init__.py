@@ -116,7 +116,7 @@ class IsaacBridge(Bridge):
         self.training = training
         self.limits = torch.tensor(restarts.limits(self.num_envs, self.time_limit)[1], device=device)
 
-    def _start(self) -> Tensor:
+    def start_all(self) -> Tensor:
         self.sim.seed([])
         self.returns = torch.zeros(self.num_envs, device=self.limits.device)
         self.lengths = torch.zeros_like(self.limits)

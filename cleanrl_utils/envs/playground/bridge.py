@@ -116,7 +116,7 @@ class MjxBridge(Bridge):
     def _blank(self) -> Episodes:
         return self.program.sim.start(self.seed, *self.stream, self.round)._replace(limits=self.first_limits)
 
-    def _start(self) -> torch.Tensor:
+    def start_all(self) -> torch.Tensor:
         return self._take(self._blank())
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -152,10 +152,10 @@ class MjxBridge(Bridge):
         envs.states.info[name] = jax.device_put(np.full(old.shape, value, old.dtype), self.jax_device)
         self.envs = envs
 
-    def _save_episodes(self) -> dict[str, list[np.ndarray]]:
+    def save_episodes(self) -> dict[str, list[np.ndarray]]:
         return {name: [np.array(x) for x in jax.tree.leaves(part)] for name, part in self.envs._asdict().items()}
 
-    def _restore_episodes(self, saved: dict[str, list[np.ndarray]] | None) -> torch.Tensor | None:
+    def restore_episodes(self, saved: dict[str, list[np.ndarray]] | None) -> torch.Tensor | None:
         if not saved or "states" not in saved:
             return None
         envs = self._blank()
