@@ -2,14 +2,16 @@
 
 import importlib.util
 import json
+import re
 import sys
 
 import pytest
-from helpers import argv, python, train
+from helpers import ROOT, argv, python, train
 from scripts import TINY, load
 
 from cleanrl import ppo_continuous_action as ppo
 from cleanrl import rpo_continuous_action as rpo
+from cleanrl_utils import flags as shared_flags
 from cleanrl_utils import machine
 from cleanrl_utils.errors import UserError
 
@@ -22,7 +24,7 @@ def test_the_defaults_are_the_published_ones(script):
         **{"gae_lambda": 0.95, "num_minibatches": 32, "update_epochs": 10, "norm_adv": True, "clip_coef": 0.2},
         **{"clip_vloss": True, "ent_coef": 0, "vf_coef": 0.5, "max_grad_norm": 0.5, "target_kl": None},
         **{"minibatch_size": 64, "hidden_size": 64, "track": False, "capture_video": False},
-        **({"num_iterations": 488} if script is ppo else {"num_iterations": 3906, "rpo_alpha": 0.5}),
+        **({"total_timesteps": 1_000_000} if script is ppo else {"total_timesteps": 8_000_000, "rpo_alpha": 0.5}),
     }
     assert {name: getattr(args, name) for name in published} == published
 
@@ -65,7 +67,7 @@ def test_what_does_not_parse(flags):
         ("--env-id InvertedDoublePendulum-v4", 0.01),
         ("--env-id Reacher-v5", 0.01),
         ("--env-id Pusher-v5", 0.01),
-        ("--env-id Humanoid-v5 --preset fast", rpo.FAST["rpo_alpha"]),
+        ("--env-id Humanoid-v5 --preset fast", 0.4),
         ("--env-id Ant-v4 --preset fast", 0.01),
         ("--env-id Ant-v4 --preset fast --rpo-alpha 0.5", 0.5),  # given, although it equals the default
     ],
@@ -98,8 +100,8 @@ def test_the_fast_preset_suits_the_kind_of_task(script, task, expected):
 def test_the_summary_shows_what_was_applied(capsys):
     args = rpo.parse_args(["--env-id", "Ant-v5", "--preset", "fast", "--num-envs", "1", "--no-stagger"])
     summary = capsys.readouterr().out
-    assert (args.num_envs, args.stagger, args.gamma) == (1, False, rpo.FAST["gamma"])
-    assert "task Ant: rpo_alpha=0.01" in summary and f"gamma={args.gamma}" in summary and "num_envs" not in summary
+    assert (args.num_envs, args.stagger, args.gamma) == (1, False, 0.98)
+    assert "task Ant-v5: rpo_alpha=0.01" in summary and f"gamma={args.gamma}" in summary and "num_envs" not in summary
 
 
 @pytest.mark.parametrize(
@@ -182,3 +184,19 @@ def test_print_flags_shows_what_a_run_would_have(capsys):
         rpo.parse_args(["--env-id", "Ant-v5", "--print-flags", "--discounting", "0.5"])
     printed = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert (printed["flags"]["rpo_alpha"], printed["flags"][printed["aliases"]["discounting"]]) == (0.01, 0.5)
+
+
+def test_the_docs_list_every_flag_that_the_utilities_read():
+    section = (ROOT / "docs/scripts.md").read_text().split("## The flags that the utilities read")[1].split("\n## ")[0]
+    assert (
+        set(re.findall(r"`(\w+)`", section))
+        == vars(shared_flags.Settings()).keys() - vars(shared_flags.RunFlags()).keys()
+    )
+
+
+def test_a_run_with_a_flag_that_has_since_gone_still_opens(tmp_path):
+    folder = train(rpo, tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    config["args"]["long_gone"] = 3
+    (folder / "config.json").write_text(json.dumps(config))
+    assert rpo.parse_args(["--resume", str(folder)]).num_steps == 16

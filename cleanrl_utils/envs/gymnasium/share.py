@@ -90,12 +90,20 @@ def _numbers(info: dict[str, Any]) -> dict[str, float]:
     return {name: float(x.item()) for name, x in single.items() if not name.startswith("timestep.")}
 
 
-class GymnasiumSim:
-    """Gymnasium envs stepped in turn. An episode is its seed and its actions, so replaying those restores it."""
+class Share:
+    """The envs of one process. An episode is its seed and its actions, so replaying those restores it."""
 
-    def __init__(self, envs: list[Any], keys: list[str] | None) -> None:
+    alive = 0  # how many envs are open in this process
+
+    def __init__(self, make: Make, count: int) -> None:
+        with ExitStack() as on_failure:
+            envs: list[Any] = [on_failure.enter_context(closing(make())) for _ in range(count)]
+            on_failure.pop_all()
+        Share.alive += count
+        self.make = make
         self.envs = envs
-        self.keys = keys
+        self.wrappers = [_wrappers_attributes(env, make.keywords["args"]) for env in envs]
+        self.keys = box_keys(envs[0].observation_space) if envs else None
         self.space: Any = _with_fractions(envs[0].observation_space if envs else gym.Space())
         self.size = gym.spaces.flatdim(self.space) if envs and self.space.is_np_flattenable else 0
         self.box_type = self.space.dtype.type if isinstance(self.space, gym.spaces.Box) else None
@@ -135,25 +143,6 @@ class GymnasiumSim:
         for i in range(count):
             obs[i], rewards[i], terminated[i], truncated[i] = self.step_one(i, actions[i])
         return obs, rewards, terminated, truncated
-
-    def close(self) -> None:
-        for env in self.envs:
-            env.close()
-
-
-class Share(GymnasiumSim):
-    """The envs of one process."""
-
-    alive = 0  # how many envs are open in this process
-
-    def __init__(self, make: Make, count: int) -> None:
-        with ExitStack() as on_failure:
-            envs = [on_failure.enter_context(closing(make())) for _ in range(count)]
-            on_failure.pop_all()
-        super().__init__(envs, box_keys(envs[0].observation_space) if envs else None)
-        self.make = make
-        self.wrappers = [_wrappers_attributes(env, make.keywords["args"]) for env in envs]
-        Share.alive += count
 
     def describe(self) -> list[Description]:
         return list(map(describe, self.envs[:1], self.wrappers))
@@ -220,7 +209,8 @@ class Share(GymnasiumSim):
         return [env.render() for env in self.envs[:1]]
 
     def close(self) -> None:
-        super().close()
+        for env in self.envs:
+            env.close()
         Share.alive -= len(self.envs)
         self.envs = []
         self.wrappers = []
