@@ -2,26 +2,24 @@
 # FastTD3 at its published sizes, for a GPU, on every task that has a published preset. Arguments go to the launcher:
 # `benchmark/fasttd3.sh --workers 0` only lists the runs. Run it again to continue. HumanoidBench and Isaac Lab each
 # need an environment of their own, and are skipped where they are not installed.
-set -uo pipefail
-cd "$(dirname "$0")/.."
+source "$(dirname "$0")/launch.sh"
+workers=1
 humanoids=(G1JoystickFlatTerrain G1JoystickRoughTerrain T1JoystickFlatTerrain T1JoystickRoughTerrain)
-status=0
-launch() { python -m cleanrl_utils.benchmark --workers 1 "$@" || { status=$?; ((status < 128)) || exit $status; }; }
 
 launch --command "python cleanrl/fasttd3_playground.py" --num-seeds 3 \
     --env-ids "${humanoids[@]}" Go1JoystickFlatTerrain Go1JoystickRoughTerrain Go1Getup CheetahRun \
-    LeapCubeReorient LeapCubeRotateZAxis "$@"
+    LeapCubeReorient LeapCubeRotateZAxis
 
 # The authors' recipe for SimbaV2.
 simba="--exp-name fasttd3_simbav2 --agent fasttd3_simbav2 --batch-size 8192 --weight-decay 0"
 simba+=" --critic-learning-rate-end 3e-5 --actor-learning-rate-end 3e-5"
 launch --num-seeds 3 --env-ids "${humanoids[@]}" \
-    --command "python cleanrl/fasttd3_playground.py $simba --critic-hidden-dim 512 --actor-hidden-dim 256" "$@"
+    --command "python cleanrl/fasttd3_playground.py $simba --critic-hidden-dim 512 --actor-hidden-dim 256"
 
 # Meta-World takes 23 MB an env, so evaluation has fewer envs than published.
 for agent in "" "$simba"; do
     launch --command "python cleanrl/fasttd3_multitask.py --num-eval-envs 500 $agent" --num-seeds 3 \
-        --env-ids MTBench-meta-world-v2-mt{10,50} "$@"
+        --env-ids MTBench-meta-world-v2-mt{10,50}
 done
 
 installed() {
@@ -31,7 +29,7 @@ installed() {
 }
 others=(--command "python cleanrl/fasttd3_continuous_action.py" --num-seeds 3 --env-ids)
 installed humanoid_bench && launch "${others[@]}" \
-    h1hand-{stand,walk,run,hurdle,reach,balance_simple,balance_hard,pole,truck,maze,push,basketball,window,package}-v0 "$@"
+    h1hand-{stand,walk,run,hurdle,reach,balance_simple,balance_hard,pole,truck,maze,push,basketball,window,package}-v0
 installed isaaclab && launch "${others[@]}" Isaac-{Lift-Cube,Open-Drawer}-Franka-v0 \
-    Isaac-Velocity-{Flat,Rough}-{H1,G1}-v0 Isaac-Repose-Cube-{Allegro,Shadow}-Direct-v0 "$@"
+    Isaac-Velocity-{Flat,Rough}-{H1,G1}-v0 Isaac-Repose-Cube-{Allegro,Shadow}-Direct-v0
 exit $status

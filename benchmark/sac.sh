@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # CleanRL's published SAC experiments, on today's ids. Arguments go to the launcher: `benchmark/sac.sh --workers 0` only
 # lists the runs. Run it again to continue.
-set -euo pipefail
-cd "$(dirname "$0")/.."
+source "$(dirname "$0")/launch.sh"
 
-python -m cleanrl_utils.benchmark --command "python cleanrl/sac_continuous_action.py --no-cuda" --workers "$(nproc)" \
-    --num-seeds 3 --env-ids HalfCheetah-v4 Walker2d-v4 Hopper-v4 InvertedPendulum-v4 Humanoid-v4 Pusher-v5 "$@"
+launch --command "python cleanrl/sac_continuous_action.py --no-cuda" --num-seeds 3 \
+    --env-ids HalfCheetah-v4 Walker2d-v4 Hopper-v4 InvertedPendulum-v4 Humanoid-v4 Pusher-v5
+exit $status
