@@ -20,8 +20,7 @@ from cleanrl_utils.errors import require, short_errors
 @dataclass
 class Args:
     minutes: float = 9.5  # everything has stopped by then; training goes on from its checkpoint in the next call
-    seconds: int | None = None  # the same limit in seconds, in place of --minutes
-    only: list[str] = field(default_factory=list)  # items by name or its start; a script's name picks its check
+    only: list[str] = field(default_factory=list)  # items by name, or by the start of it
     cuda: bool = True  # --no-cuda rehearses the queue on the CPU, at tiny sizes
     work: Path = Path("runs/gpu_check")  # the folder for logs and checkpoints
     output: Path | None = None  # by default benchmark/results/gpu.jsonl, or for a rehearsal a file in --work
@@ -34,20 +33,18 @@ def chosen(only: list[str]) -> list[Item]:
     """The items that --only picks, in the queue's order."""
     names: set[str] = set()
     for word in only or [""]:
-        exact = {word, f"check_{word}"} & ITEMS.keys()
-        found = exact or {name for name in ITEMS if name.startswith(word)}
+        found = {word} if word in ITEMS else {name for name in ITEMS if name.startswith(word)}
         require(found, f"--only {word}: the items are {', '.join(ITEMS)}")
         names |= found
     return [item for name, item in ITEMS.items() if name in names]
 
 
 def main(args: Args) -> None:
-    minutes = args.minutes if args.seconds is None else args.seconds / 60
-    deadline = time.monotonic() + 60 * minutes
+    deadline = time.monotonic() + 60 * args.minutes
     if args.pack:
         print(f"{args.pack}: {pack.write(args.pack, args.python) / 1e6:.1f} MB")
         return
-    require(0 < minutes < 1e6, "--minutes or --seconds must be above 0")
+    require(0 < args.minutes < 1e6, "--minutes must be above 0")
     require(args.jobs is None or args.jobs > 0, "--jobs must be above 0")
     wanted = chosen(args.only)
     output = args.output or (results.COMMITTED if args.cuda else args.work / "rehearsal.jsonl")
