@@ -21,7 +21,7 @@ docs: .venv/.dev
 	.venv/bin/mkdocs build --strict
 
 speed: .venv/.peers
-	.venv/bin/python benchmark/speed.py $(ARGS)
+	.venv/bin/python -m benchmark.speed $(ARGS)
 
 .poetry/bin/poetry .venv/pyvenv.cfg .venv-brax/.ready: | python-found
 .PHONY: python-found

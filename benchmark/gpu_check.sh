@@ -8,6 +8,7 @@ if [ "${1:-}" = --offline ]; then
     pack=$(cd "${2:?--offline needs the folder that --pack wrote}" && pwd)
     shift 2
     site=$("$python" "$root/benchmark/gpu/pack.py" "$pack")
-    export PYTHONPATH="$root:$site${PYTHONPATH:+:$PYTHONPATH}" GPU_CHECK_PACK=$pack
+    export PYTHONPATH="$site${PYTHONPATH:+:$PYTHONPATH}" GPU_CHECK_PACK=$pack
 fi
-exec "$python" "$root/benchmark/gpu_check.py" "$@"
+export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
+exec "$python" -m benchmark.gpu "$@"

@@ -1,1 +1,1 @@
-"""What gpu_check.py runs."""
+"""The queue of GPU measurements, which benchmark/gpu_check.sh runs."""

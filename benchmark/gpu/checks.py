@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from benchmark.gpu.worker import Job
 from cleanrl_utils.check import check
-from gpu.worker import Job
 
 
 def agree(job: Job) -> dict[str, Any]:

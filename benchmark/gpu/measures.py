@@ -10,11 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from timing.measuring import logged, logged_marks
-
+from benchmark.gpu.worker import Job
+from benchmark.speed.measuring import logged, logged_marks
 from cleanrl_utils.storage import run_folder
 from cleanrl_utils.training import Run
-from gpu.worker import Job
 
 SECONDS_TO_SAVE = 25  # training is told to stop this long before its time is up
 
@@ -35,7 +34,7 @@ def _rate(job: Job, more: str) -> float:
 
 
 def fasttd3_speed(job: Job) -> dict[str, Any]:
-    from timing import fasttd3
+    from benchmark.speed import fasttd3
 
     mode = job.script.parse_args(job.flags).compile_mode
     learners = fasttd3.compiled_learners(job.flags, [mode])

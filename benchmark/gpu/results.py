@@ -9,10 +9,10 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from benchmark.gpu.items import Item
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.machine import processor
 from cleanrl_utils.training import folder
-from gpu.items import Item
 
 ROOT = Path(__file__).parents[2]
 COMMITTED = ROOT / "benchmark/results/gpu.jsonl"

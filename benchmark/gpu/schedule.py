@@ -17,8 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gpu import results
-from gpu.items import Item
+from benchmark.gpu import results
+from benchmark.gpu.items import Item
 
 
 class Host(NamedTuple):
@@ -29,7 +29,7 @@ class Host(NamedTuple):
 
 
 def worker_command(item: Item, folder: Path, cuda: bool) -> list[str]:
-    return [sys.executable, "-m", "gpu.worker", item.name, str(folder), str(cuda)]
+    return [sys.executable, "-m", "benchmark.gpu.worker", item.name, str(folder), str(cuda)]
 
 
 Command = Callable[[Item, Path, bool], list[str]]
@@ -46,7 +46,7 @@ class Process:
         self.has_turn = False
         self.used = 0.0  # seconds, without the wait for its turn
         self.seen = time.monotonic()
-        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        paths = [str(results.ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
         env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
         env["CUDA_VISIBLE_DEVICES"] = results.first_gpu() if host.cuda else ""
         with self.log.open("a") as log:

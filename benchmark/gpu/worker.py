@@ -1,12 +1,12 @@
-"""One item's process: `python -m gpu.worker ITEM FOLDER CUDA`."""
+"""One item's process: `python -m benchmark.gpu.worker ITEM FOLDER CUDA`."""
 
 import importlib
 import sys
 from pathlib import Path
 from typing import Any
 
+from benchmark.gpu.items import ITEMS, Item
 from cleanrl_utils import storage
-from gpu.items import ITEMS, Item
 
 
 class Job:
@@ -39,7 +39,7 @@ class Job:
 
 
 def main(name: str, folder: Path, cuda: bool) -> None:
-    from gpu import checks, measures
+    from benchmark.gpu import checks, measures
 
     item = ITEMS[name]
     measure = getattr(checks, item.measure, None) or getattr(measures, item.measure)

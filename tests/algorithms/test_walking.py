@@ -44,7 +44,7 @@ def test_it_follows_the_keys(walker):
 
 @pytest.mark.parametrize("command", [(1, 0, 0), (-0.5, 0, 0), (0, 0, 0.8)])
 def test_its_onnx_file_drives_the_robot_in_plain_mujoco(walker, command, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmark")
+    monkeypatch.syspath_prepend(ROOT / "examples")
     driver = importlib.import_module("drive_go1")
     outcome = driver.main(driver.Args(walker / "policy.onnx", command))
     assert outcome["upright"] and outcome["velocity"] == pytest.approx(command, abs=0.2)

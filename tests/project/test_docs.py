@@ -1,6 +1,5 @@
 """The docs build, and their tables are those of benchmark/results/."""
 
-import importlib
 import re
 import shutil
 
@@ -10,12 +9,27 @@ from helpers import ROOT, python
 from scripts import TINY
 
 from cleanrl_utils.errors import UserError
+from docs.drawing import __main__ as redraw
+from docs.drawing import suite_tables
 
 
 def test_the_docs_build_in_strict_mode(tmp_path):
     done = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     assert "rpo_continuous_action.py" in (tmp_path / "rpo/index.html").read_text()
+    assert 'id="cleanrl_utils.training.Run.iterations"' in (tmp_path / "reference/index.html").read_text()
+    assert not (tmp_path / "drawing").exists()
+
+
+def test_the_reference_has_every_module_that_a_script_imports():
+    listed = re.findall(r"^::: (.*)", (ROOT / "docs/reference.md").read_text(), re.M)
+    imported = set()
+    for script in ROOT.glob("cleanrl/*.py"):
+        for module, names in re.findall(r"from (cleanrl_utils\S*) import (.*)", script.read_text()):
+            imported |= {module, *(f"{module}.{name}" for name in names.split(", "))}
+    paths = {name: ROOT / name.replace(".", "/") for name in imported - {"cleanrl_utils"}}
+    modules = {name for name, path in paths.items() if path.is_dir() or path.with_suffix(".py").exists()}
+    assert modules - set(listed) == set()
 
 
 @pytest.mark.parametrize("script", TINY)
@@ -27,12 +41,6 @@ def test_a_script_has_a_page_with_the_usual_sections(script):
 
 
 @pytest.fixture
-def redraw(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmark")
-    return importlib.import_module("redraw")
-
-
-@pytest.fixture
 def checkout(tmp_path):
     for name in ("docs", "benchmark/results"):
         shutil.copytree(ROOT / name, tmp_path / name)
@@ -40,7 +48,7 @@ def checkout(tmp_path):
     return tmp_path
 
 
-def test_the_tables_are_up_to_date(redraw):
+def test_the_tables_are_up_to_date():
     redraw.main(redraw.Args(check=True))
 
 
@@ -50,13 +58,14 @@ def new_result(checkout):
     result.write_text(result.read_text().splitlines()[0] + "\nsb3,1234,7,8,1000,2000,1.0,Some chip,3\n")
 
 
-def test_a_new_result_is_noticed(redraw, checkout, new_result):
+@pytest.mark.slow
+def test_a_new_result_is_noticed(checkout, new_result):
     with pytest.raises(UserError, match=r"out of date: speed\.md\."):
         redraw.main(redraw.Args(checkout, check=True))
 
 
 @pytest.mark.slow
-def test_a_new_result_is_drawn(redraw, checkout, new_result):
+def test_a_new_result_is_drawn(checkout, new_result):
     for name in redraw.FIGURES:
         (checkout / "docs" / name).unlink()
     redraw.main(redraw.Args(checkout))
@@ -66,14 +75,14 @@ def test_a_new_result_is_drawn(redraw, checkout, new_result):
     assert {path.name for path in checkout.glob("docs/*.png")} == {path.name for path in ROOT.glob("docs/*.png")}
 
 
-def test_a_missing_result_is_named(redraw, checkout):
+def test_a_missing_result_is_named(checkout):
     (checkout / "benchmark/results/ddpg_jax__HalfCheetah-v4.csv").unlink()
     with pytest.raises(UserError, match="ddpg_jax on HalfCheetah-v4"):
         redraw.main(redraw.Args(checkout))
 
 
-def test_a_suites_chance_of_improvement_pairs_the_tasks(redraw):
-    chance = redraw.suite_tables.chance_ahead
+def test_a_suites_chance_of_improvement_pairs_the_tasks():
+    chance = suite_tables.chance_ahead
     scores = np.array([1.0, 10, 100, 1000, 5])
     assert chance(scores + 1, scores) == "1.00 (1.00–1.00)"
     assert chance(scores + np.array([1, 1, 1, 0, -1]), scores).startswith("0.70 (0.3")  # a tie counts as half

@@ -1,7 +1,6 @@
 """The queue of GPU measurements, without a GPU. Where an item's work does not matter, a DOUBLE does it."""
 
 import ast
-import importlib
 import json
 import subprocess
 import sys
@@ -11,7 +10,13 @@ import pytest
 from helpers import ROOT, only_run, python, read_json, user_env
 from scripts import TINY
 
+from benchmark.gpu import results as records
+from benchmark.gpu import schedule
+from benchmark.gpu.__main__ import chosen
+from benchmark.gpu.items import CHECKS, ITEMS, Item
+from benchmark.gpu.worker import Job
 from cleanrl_utils.errors import UserError
+from docs.drawing.gpu_tables import tables
 
 DOUBLE = """
 import json, pathlib, sys, time
@@ -33,37 +38,30 @@ outcome = {"status": status, "figure": "a | b", "numbers": [began, turn, time.ti
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmark")
-    importlib.import_module("gpu.schedule")
-    return importlib.import_module("gpu")
-
-
-@pytest.fixture
-def run(gpu, tmp_path):
+def run(tmp_path):
     """Runs items, each given as (name, what its double does), and returns their statuses and the results."""
 
     def run(*pairs, seconds=60, modules=()):
         limits = {"hangs": 1}
-        items = [gpu.items.Item(name, "ddpg_jax", kind, modules, seconds=limits.get(kind, 60)) for name, kind in pairs]
-        host = gpu.schedule.Host("A card", False, tmp_path, tmp_path / "benchmark/results/gpu.jsonl")
+        items = [Item(name, "ddpg_jax", kind, modules, seconds=limits.get(kind, 60)) for name, kind in pairs]
+        host = schedule.Host("A card", False, tmp_path, tmp_path / "benchmark/results/gpu.jsonl")
 
         def command(item, folder, cuda):
             return [sys.executable, "-c", DOUBLE, item.measure, str(folder)]
 
-        return gpu.schedule.run(items, host, 2, time.monotonic() + seconds, command), gpu.results.read(host.output)
+        return schedule.run(items, host, 2, time.monotonic() + seconds, command), records.read(host.output)
 
     return run
 
 
-def test_every_script_has_a_check(gpu):
-    assert set(gpu.items.CHECKS) == set(TINY)
+def test_every_script_has_a_check():
+    assert set(CHECKS) == set(TINY)
 
 
 @pytest.mark.parametrize("cuda", [True, False])
-def test_every_items_flags_are_valid(gpu, cuda, tmp_path):
-    for item in gpu.items.ITEMS.values():
-        job = importlib.import_module("gpu.worker").Job(item, tmp_path, cuda)
+def test_every_items_flags_are_valid(cuda, tmp_path):
+    for item in ITEMS.values():
+        job = Job(item, tmp_path, cuda)
         job.script.parse_args([*job.flags, *(f"--total-timesteps={x}" for x in job.lengths)]).check()
 
 
@@ -75,8 +73,8 @@ def test_every_items_flags_are_valid(gpu, cuda, tmp_path):
         ("check_ppo_playground check_bridge", "check_bridge check_ppo_playground"),
     ],
 )
-def test_only_picks_by_name_or_by_its_start(gpu, only, names):
-    assert [item.name for item in importlib.import_module("gpu_check").chosen(only.split())] == names.split()
+def test_only_picks_by_name_or_by_its_start(only, names):
+    assert [item.name for item in chosen(only.split())] == names.split()
 
 
 def test_items_start_side_by_side_and_are_timed_in_turn(run):
@@ -106,29 +104,27 @@ def test_what_cannot_run_is_not_recorded(run):
     assert run(("check_ddpg_jax", "crashes"), ("a", "works"))[0] == {"check_ddpg_jax": "failed", "a": "skipped"}
 
 
-def test_how_far_training_came_is_recorded_and_it_runs_again(gpu, run, tmp_path):
+def test_how_far_training_came_is_recorded_and_it_runs_again(run, tmp_path):
     _, (result,) = run(("learn_a", "stops"))
-    assert result["status"] == "unfinished" and not gpu.results.stands(result, "A card")
-    tables = importlib.import_module("drawing.gpu_tables").tables(tmp_path)
-    assert ["`ddpg_jax.py`", "Trained short of its goal"] in tables["gpu_scripts"]
+    assert result["status"] == "unfinished" and not records.stands(result, "A card")
+    assert ["`ddpg_jax.py`", "Trained short of its goal"] in tables(tmp_path)["gpu_scripts"]
 
 
-def test_a_result_stands_for_one_card_and_one_version_and_the_docs_say_so(gpu, run, tmp_path, monkeypatch):
-    tables = importlib.import_module("drawing.gpu_tables").tables
+def test_a_result_stands_for_one_card_and_one_version_and_the_docs_say_so(run, tmp_path, monkeypatch):
     assert tables(tmp_path)["gpu_scripts"][1:] == [["All", "Not run in its present form"]]
     _, (result,) = run(("check_ddpg_jax", "works"))
-    assert gpu.results.stands(result, "A card") and not gpu.results.stands(result, "Another")
-    assert not gpu.results.stands(result | {"status": "failed"}, "A card")
+    assert records.stands(result, "A card") and not records.stands(result, "Another")
+    assert not records.stands(result | {"status": "failed"}, "A card")
     assert tables(tmp_path)["gpu_items"][1] == ["`check_ddpg_jax`", "A card", r"Ok: a \| b"]
     assert ["`ddpg_jax.py`", "Checked"] in tables(tmp_path)["gpu_scripts"]
-    monkeypatch.setattr(gpu.results, "version", lambda script: "edited")
-    assert not gpu.results.stands(result, "A card") and len(tables(tmp_path)["gpu_scripts"]) == 2
+    monkeypatch.setattr(records, "version", lambda script: "edited")
+    assert not records.stands(result, "A card") and len(tables(tmp_path)["gpu_scripts"]) == 2
 
 
-def test_a_damaged_result_is_named(gpu, tmp_path):
+def test_a_damaged_result_is_named(tmp_path):
     (path := tmp_path / "gpu.jsonl").write_text('{"item": "che')
     with pytest.raises(UserError, match="line 1 of"):
-        gpu.results.read(path)
+        records.read(path)
 
 
 def rehearse(work, flags):
@@ -147,14 +143,14 @@ def test_a_rehearsal_records_a_real_check_once(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_whole_rehearsal_passes(gpu, tmp_path):
+def test_the_whole_rehearsal_passes(tmp_path):
     _, results = rehearse(tmp_path, "--minutes 90")
-    assert [result["item"] for result in results] == list(gpu.items.ITEMS)
+    assert [result["item"] for result in results] == list(ITEMS)
 
 
 LEARN = """
 import pathlib, sys
-from gpu import items, measures, worker
+from benchmark.gpu import items, measures, worker
 flags = "--env-id Pendulum-v1 --no-compile --hidden-size 8 --learning-starts 0 --eval-episodes 1 --eval-interval 100"
 item = items.Item("a", "ddpg_continuous_action", "learn", (), flags, lengths=(2,), goal=float(sys.argv[2]))
 job = worker.Job(item, pathlib.Path(sys.argv[1]), False)
@@ -166,7 +162,7 @@ print(measures.learn(job))
 @pytest.mark.slow
 def test_training_stops_in_time_and_goes_on_to_its_goal_in_the_next_call(tmp_path):
     def call(goal):
-        done = python("-c", LEARN, tmp_path, goal, PYTHONPATH=str(ROOT / "benchmark"))
+        done = python("-c", LEARN, tmp_path, goal, PYTHONPATH=str(ROOT))
         return ast.literal_eval(done.stdout.splitlines()[-1])
 
     stopped = call(goal=1)

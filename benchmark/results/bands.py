@@ -1,4 +1,4 @@
-"""Each script's regression band: where its score on one quick task should fall, from its runs in results/."""
+"""Each script's regression band: where its score on one quick task should fall, from its runs in this folder."""
 
 from typing import NamedTuple
 

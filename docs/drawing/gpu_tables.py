@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from gpu import results
-from gpu.items import CHECKS, ITEMS
+from benchmark.gpu import results
+from benchmark.gpu.items import CHECKS, ITEMS
 
 Table = list[list[str]]
 KINDS = {"check": "checked", "speed": "timed", "cpu": "timed", "learn": "trained to its goal"}

@@ -1,6 +1,6 @@
-"""What speed.py runs beside the scripts: a peer's learner, or the bare simulator, given a script's flags.
+"""What is timed beside the scripts: a peer's learner, or the bare simulator, given a script's flags.
 
-    python benchmark/timing/peers.py simulator|LIBRARY[-ALGORITHM] SETTINGS_JSON
+    python benchmark/speed/peers.py simulator|LIBRARY[-ALGORITHM] SETTINGS_JSON
 
 LIBRARY is sb3 or sbx. ALGORITHM is ddpg, td3, sac or atari; without one it is PPO.
 The last line of output lists (unix time, transitions so far) at the end of each iteration.

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from timing.measuring import run_process, write_table
 
+from benchmark.speed.measuring import run_process, write_table
 from cleanrl_utils.storage import run_folder
 from cleanrl_utils.training.logger import Logger
 
@@ -40,7 +40,7 @@ def write_runs(root: Path, runs: int, points: int) -> None:
             (folder / "events.out.tfevents").hardlink_to(next((root / str(index % 2)).glob("events.*")))
 
 
-def main() -> None:
+def main(env_id: str, rounds: int, output: Path) -> None:
     rows = []
     for runs, points in SIZES:
         with tempfile.TemporaryDirectory() as scratch:
@@ -57,8 +57,4 @@ def main() -> None:
                 rows.append(
                     {"reader": reader, "runs": runs, "points": points, "seconds": seconds, "peak_mb": round(peak)}
                 )
-    write_table(rows, Path(__file__).with_name("results") / "rlops_speed.csv", "rlops")
-
-
-if __name__ == "__main__":
-    main()
+    write_table(rows, output / "rlops_speed.csv", "rlops")

@@ -1,4 +1,4 @@
-"""FlashSAC's update on random transitions, as a share of the processor's peak, for speed.py."""
+"""FlashSAC's update on random transitions, as a share of the processor's peak."""
 
 import statistics
 import time
@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmark.speed.measuring import peak_flops, write_table
 from cleanrl import flashsac_continuous_action as flashsac
 from cleanrl_utils import compiling, torch_setup
 from cleanrl_utils.machine import processor
-from timing.measuring import peak_flops, write_table
 
 SETTINGS = {"published sizes": [], "`--preset fast`": ["--preset", "fast"]}
 

@@ -1,18 +1,18 @@
-"""A slow Python env with and without worker processes, for speed.py."""
+"""A slow Python env with and without worker processes."""
 
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
-from timing.measuring import logged_marks, run_process, write_table
+from benchmark.speed.measuring import logged_marks, run_process, write_table
 
-BENCHMARK = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 FLAGS = "--num-envs 8 --num-steps 64 --num-minibatches 8 --total-timesteps 1536 --eval-episodes 0 --no-cuda"
 
 
 def steps_per_second(env_id: str, flags: str) -> float:
-    script = BENCHMARK.parent / "cleanrl/rpo_continuous_action.py"
+    script = ROOT / "cleanrl/rpo_continuous_action.py"
     with tempfile.TemporaryDirectory() as runs:
         words = [
             "--env-id",
@@ -24,7 +24,7 @@ def steps_per_second(env_id: str, flags: str) -> float:
             "--runs-dir",
             runs,
         ]
-        run_process([sys.executable, str(script), *words], PYTHONPATH=str(BENCHMARK))
+        run_process([sys.executable, str(script), *words], PYTHONPATH=str(ROOT))
         (began, first), *_, (ended, last) = logged_marks(next(Path(runs).iterdir()))
     return (last - first) / (ended - began)
 

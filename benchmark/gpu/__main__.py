@@ -1,7 +1,7 @@
 """Work through the queue of GPU measurements, in order, and stop in time. The status is 1 if an item failed.
 
 An item is left out if it has a result for this card and this version of its script. Commit the results, and run
-benchmark/redraw.py to bring the docs up to date.
+`python -m docs.drawing` to bring the docs up to date.
 """
 
 import signal
@@ -10,9 +10,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpu import pack, results, schedule
-from gpu.items import ITEMS, Item
-
+from benchmark.gpu import pack, results, schedule
+from benchmark.gpu.items import ITEMS, Item
 from cleanrl_utils import cli, machine
 from cleanrl_utils.errors import require, short_errors
 

@@ -1,4 +1,4 @@
-"""FastTD3 and its Playground wrapper, for speed.py: the published sizes on a GPU, and `--preset fast` on a CPU."""
+"""FastTD3 and its Playground wrapper: the published sizes on a GPU, and `--preset fast` on a CPU."""
 
 import dataclasses
 import resource
@@ -14,10 +14,10 @@ import psutil
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmark.speed.measuring import peak_flops, write_table
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl_utils import compiling, optim, storage, torch_setup
 from cleanrl_utils.envs import playground_vector
-from timing.measuring import peak_flops, write_table
 
 GPU = torch.cuda.is_available()
 MODES = ["default", "reduce-overhead", "max-autotune"] if GPU else ["default"]

@@ -1,4 +1,4 @@
-"""The scripts for discrete actions beside their peers on the CPU, for speed.py: steps a second, and time to solve.
+"""The scripts for discrete actions beside their peers on the CPU: steps a second, and time to solve.
 
 Each contender is a process of its own, run in interleaved rounds.
 """
@@ -19,8 +19,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from benchmark.speed.measuring import logged, logged_marks, run_process, write_table
 from cleanrl_utils.errors import require
-from timing.measuring import logged, logged_marks, run_process, write_table
 
 Finish = tuple[float, int, bool]  # unix time, transitions, and whether the task was solved
 # script: (its peers, flags for a short run, the step by which compiling is over)
@@ -44,8 +44,8 @@ def trained(script: str, **flags: Any) -> Iterator[Path]:
 
 def ask_peer(*words: str) -> Any:
     require(importlib.util.find_spec("sbx"), "the peers are missing; use `make speed`")
-    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[1])}
-    output, _ = run_process([sys.executable, "-m", "timing.discrete_peers", *words], **variables)
+    variables = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(Path(__file__).parents[2])}
+    output, _ = run_process([sys.executable, "-m", "benchmark.speed.discrete_peers", *words], **variables)
     return json.loads(output.splitlines()[-1])
 
 

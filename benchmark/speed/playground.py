@@ -1,4 +1,4 @@
-"""Both PPO scripts for Playground beside Brax's PPO, with the same settings on the CPU, for speed.py.
+"""Both PPO scripts for Playground beside Brax's PPO, with the same settings on the CPU.
 
 Each contender is a process of its own. It runs once with an empty compile cache, then in interleaved rounds with the
 cache warm, and the table gives the median round. No contender evaluates.
@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmark.speed.measuring import logged_marks, run_process, write_table
 from cleanrl import ppo_playground_jax as ppo
 from cleanrl_utils.errors import require
-from timing.measuring import logged_marks, run_process, write_table
 
 BRAX_PYTHON = Path(__file__).parents[2] / ".venv-brax/bin/python"
 CONTENDERS = ("ppo_playground_jax", "ppo_playground", "brax", "eight_seeds")

@@ -1,13 +1,12 @@
 """The docs' tables of whole suites. A task has one seed there, so the intervals are over tasks."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cleanrl_utils.rlops import stats
-from drawing.score_tables import PPO, RPO, Results, Table, each, short
+from docs.drawing.score_tables import PPO, RPO, Results, Table, each, short
 
 OURS = ("ppo_fast", "rpo_fast")
 ON_PLAYGROUND = {"PPO": "ppo_playground_jax_fast", "SAC": "sac_playground_fast", "FastTD3": "fasttd3_playground"}
@@ -83,7 +82,6 @@ def playground_agents(results: Results) -> Table:
     return [["Task", *ON_PLAYGROUND], *([task, *(cell(x, task) for x in ON_PLAYGROUND.values())] for task in tasks)]
 
 
-def tables(folder: Path) -> dict[str, Table]:
-    results = Results(folder)
+def tables(results: Results) -> dict[str, Table]:
     makers = dm_control, dm_control_summary, playground_ppo, playground_agents
     return {maker.__name__: maker(results) for maker in makers}

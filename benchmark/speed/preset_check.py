@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from small_tasks import TASKS
-from timing.measuring import write_table
-
+from benchmark.speed import small_tasks
+from benchmark.speed.measuring import write_table
 from cleanrl_utils import cli, machine
 from cleanrl_utils.errors import require, short_errors
 from cleanrl_utils.training import Run
@@ -48,9 +47,8 @@ def score(name: str, task: str, preset: str, args: Args) -> float:
             alarm.start()
 
     with tempfile.TemporaryDirectory() as runs, redirect_stdout(sys.stderr):
-        flags = (
-            f"--env-id small_tasks:{task}-v0 {preset} --seed {args.seed} --no-cuda --eval-episodes 0 --runs-dir {runs}"
-        )
+        env_id = f"{small_tasks.__name__}:{task}-v0"
+        flags = f"--env-id {env_id} {preset} --seed {args.seed} --no-cuda --eval-episodes 0 --runs-dir {runs}"
         with suppress(SystemExit), mock.patch.object(Run, "log", log_and_start_the_clock):
             script.train(script.parse_args(flags.split()))
         alarm.cancel()
@@ -70,7 +68,7 @@ def rows(args: Args) -> Iterator[dict[str, Any]]:
     cores = machine.cores()
     os.environ["OMP_NUM_THREADS"] = "1"
     with multiprocessing.get_context("spawn").Pool(cores) as pool:
-        yield from pool.imap(compare, [(name, task, args) for name in args.scripts for task in TASKS])
+        yield from pool.imap(compare, [(name, task, args) for name in args.scripts for task in small_tasks.TASKS])
         pool.close()
         pool.join()
 

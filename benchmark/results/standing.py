@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from timing.measuring import write_table
-
+from benchmark.speed.measuring import write_table
 from cleanrl import ppo_locomotion as locomotion
 from cleanrl_utils import cli
 from cleanrl_utils.envs import playground_task

@@ -1,4 +1,4 @@
-"""RPO beside Stable-Baselines3, SBX and the bare simulator, on the CPU, for speed.py.
+"""RPO beside Stable-Baselines3, SBX and the bare simulator, on the CPU.
 
 Each contender is a process of its own. It runs once with an empty compile cache, then in interleaved rounds with the
 cache warm, and the table gives the median round. The script also runs ten times as long, to show its memory.
@@ -15,9 +15,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmark.speed.measuring import logged_marks, run_process, write_table
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.errors import require
-from timing.measuring import logged_marks, run_process, write_table
 
 CONTENDERS = ("cleanrl-fast", "sb3", "sbx", "simulator")
 # Flags, and iterations per timed run. The peers play whole episodes in every env, so the script does too.

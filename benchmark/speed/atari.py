@@ -1,4 +1,4 @@
-"""Both Atari scripts beside Stable-Baselines3, with the same emulator, network and settings on the CPU, for speed.py.
+"""Both Atari scripts beside Stable-Baselines3, with the same emulator, network and settings on the CPU.
 
 Each contender is a process of its own, with an empty compile cache, run in interleaved rounds.
 """
@@ -13,10 +13,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmark.speed.measuring import logged_marks, run_process, write_table
 from cleanrl import ppo_atari_envpool as atari
 from cleanrl_utils.errors import require
 from cleanrl_utils.machine import processor
-from timing.measuring import logged_marks, run_process, write_table
 
 ITERATIONS = 4
 

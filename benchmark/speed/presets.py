@@ -1,11 +1,11 @@
-"""What --overlap and --bf16 give the fast presets of FastTD3 and FlashSAC, in interleaved rounds, for speed.py."""
+"""What --overlap and --bf16 give the fast presets of FastTD3 and FlashSAC, in interleaved rounds."""
 
 import statistics
 from pathlib import Path
 
+from benchmark.speed.measuring import write_table
+from benchmark.speed.off_policy import run_script
 from cleanrl_utils.machine import processor
-from timing.measuring import write_table
-from timing.off_policy import run_script
 
 RUNS = {  # script: the flags of a run of some ten seconds
     "fasttd3_continuous_action": "--total-timesteps 900",

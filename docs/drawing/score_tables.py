@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bands import BANDS, limits
 
+from benchmark.results.bands import BANDS, limits
 from cleanrl.fasttd3_multitask import MT10
 from cleanrl_utils.errors import require
 from cleanrl_utils.rlops import local, stats
@@ -311,9 +311,8 @@ def presets(results: Results) -> Table:
     return list(table.values())
 
 
-def tables(folder: Path) -> dict[str, Table]:
+def tables(results: Results) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
     makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
     makers += [against_sb3, flashsac, race, tuned, locomotion, robots, bands, presets]
-    results = Results(folder)
     return {maker.__name__: maker(results) for maker in makers}

@@ -1,6 +1,6 @@
 """Brax's PPO with the settings of ppo_playground_jax.py's flags. It runs in .venv-brax, since it needs an older JAX.
 
-    .venv-brax/bin/python benchmark/timing/brax_peer.py SETTINGS_JSON
+    .venv-brax/bin/python benchmark/speed/brax_peer.py SETTINGS_JSON
 
 The last line of output lists (unix time, transitions so far) at the end of each iteration.
 """

@@ -1,6 +1,6 @@
 """Train a peer's SAC or TD3 with the flags of our script, into a run folder that rlops can compare with ours.
 
-    python benchmark/peer_scores.py sb3|sbx sac|td3 [the script's flags]
+    python -m benchmark.speed.peer_scores sb3|sbx sac|td3 [the script's flags]
 
 The episodes are logged, and the policy is evaluated, by the same code as the script's. No model is saved.
 """
@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from timing.peers import off_policy_model
 
+from benchmark.speed.peers import off_policy_model
 from cleanrl_utils import machine
 from cleanrl_utils.errors import require, short_errors
 from cleanrl_utils.training import Run

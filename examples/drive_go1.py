@@ -1,6 +1,6 @@
 """Drive Go1 in plain MuJoCo with a policy.onnx from ppo_locomotion.py, and print how fast it went.
 
-    python benchmark/drive_go1.py --policy runs/RUN/policy.onnx --command 1 0 0
+    python examples/drive_go1.py --policy runs/RUN/policy.onnx --command 1 0 0
 
 Playground supplies only the model. `drive` is all that a robot's own program needs.
 """

@@ -1,4 +1,4 @@
-"""DDPG, TD3 and SAC beside Stable-Baselines3 and SBX, with the published settings on the CPU, for speed.py.
+"""DDPG, TD3 and SAC beside Stable-Baselines3 and SBX, with the published settings on the CPU.
 
 Each contender is a process of its own, run in interleaved rounds. The table gives the median round.
 """
@@ -14,9 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmark.speed.measuring import logged_marks, peak_flops, run_process, write_table
 from cleanrl_utils.errors import require
 from cleanrl_utils.machine import processor
-from timing.measuring import logged_marks, peak_flops, run_process, write_table
 
 PEERS = ("sb3", "sbx")
 LEARNING_STARTS, TIMED_FROM, STEPS = 1000, 1300, 3300  # compiling is over by TIMED_FROM

@@ -1,4 +1,4 @@
-"""Redraw the docs' figures and measured tables from benchmark/results/, and the reference from the docstrings.
+"""Redraw the docs' figures and measured tables from benchmark/results/.
 
 A table goes below its marker, `<!-- table: NAME -->`. Figures in running text are edited by hand.
 """
@@ -8,13 +8,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from drawing import gpu_tables, score_tables, speed_tables, suite_tables
-from drawing.reference import reference
-from drawing.score_tables import RACERS, SIX_IDS
-from drawing.task_table import task_table
-
 from cleanrl_utils import cli, storage
 from cleanrl_utils.errors import require, require_extra, short_errors
+from docs.drawing import gpu_tables, score_tables, speed_tables, suite_tables
+from docs.drawing.score_tables import RACERS, SIX_IDS
+from docs.drawing.task_table import task_table
 
 MARKED = re.compile(r"<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*")
 FIGURES = {  # the file in docs/, and its arguments to rlops
@@ -31,7 +29,7 @@ BY_TIME = {"race.png"}
 
 @dataclass
 class Args:
-    root: Path = Path(__file__).parent.parent  # the checkout
+    root: Path = Path(__file__).parents[2]  # the checkout
     check: bool = False  # write nothing, and fail if a page's tables are out of date
 
 
@@ -42,19 +40,20 @@ def markdown(table: list[list[str]]) -> str:
 
 def pages(root: Path) -> dict[Path, str]:
     """Each page as it should be."""
-    made = score_tables.tables(root / "benchmark/results") | speed_tables.tables(root / "benchmark/results")
-    made |= suite_tables.tables(root / "benchmark/results") | gpu_tables.tables(root)
+    results = score_tables.Results(root / "benchmark/results")
+    made = score_tables.tables(results) | suite_tables.tables(results)
+    made |= speed_tables.tables(results.folder) | gpu_tables.tables(root)
     tables = {name: markdown(table) for name, table in made.items()} | {"playground_tasks": task_table()}
     texts = {path: path.read_text() for path in [root / "README.md", *sorted(root.glob("docs/*.md"))]}
     odd = {name for text in texts.values() for name in MARKED.findall(text)} ^ tables.keys()
     require(not odd, f"these have a table or a marker in docs/, but not both: {', '.join(sorted(odd))}")
     for path, text in texts.items():
         texts[path] = MARKED.sub(lambda x: f"<!-- table: {x[1]} -->\n\n{tables[x[1]]}\n", text).rstrip() + "\n"
-    return texts | {root / "docs/reference.md": reference()}
+    return texts
 
 
 def draw_figures(root: Path) -> None:
-    require_extra("redraw.py", "plot", "matplotlib")
+    require_extra("drawing the figures", "plot", "matplotlib")
     from cleanrl_utils.rlops import figures, options
     from cleanrl_utils.rlops.__main__ import compare
 
@@ -69,7 +68,7 @@ def main(args: Args) -> None:
     stale = {path: text for path, text in pages(args.root).items() if text != path.read_text()}
     names = ", ".join(path.name for path in stale)
     if args.check:
-        require(not stale, f"out of date: {names}. Run `python benchmark/redraw.py`")
+        require(not stale, f"out of date: {names}. Run `python -m docs.drawing`")
         return
     draw_figures(args.root)
     for path, text in stale.items():

@@ -1,7 +1,7 @@
 """The peers of the scripts for discrete actions, each run as a process by discrete.py.
 
-    python -m timing.discrete_peers sb3|sbx ppo|ppo_lstm|dqn SETTINGS_JSON    # with a script's flags
-    python -m timing.discrete_peers zoo ENV_ID '[SEED, DEADLINE]'             # with the RL Zoo's, until it is solved
+    python -m benchmark.speed.discrete_peers sb3|sbx ppo|ppo_lstm|dqn SETTINGS_JSON    # with a script's flags
+    python -m benchmark.speed.discrete_peers zoo ENV_ID '[SEED, DEADLINE]'             # the RL Zoo's, until solved
 
 The last line of output is (unix time, transitions so far): for each iteration, or at the end with whether it is solved.
 """
@@ -58,7 +58,7 @@ class Encoder(BaseFeaturesExtractor):
 
 
 def ppo_model(library: str, script: str, args: SimpleNamespace) -> Any:
-    from timing.peers import make_simulator, pool_as_vec_env
+    from benchmark.speed.peers import make_simulator, pool_as_vec_env
 
     envs = pool_as_vec_env(make_simulator(args))
     if args.norm_obs or args.norm_reward:
@@ -114,7 +114,7 @@ def main(library: str, name: str, settings: str) -> Any:
     torch.set_num_threads(1)  # products this small gain nothing from threads
     if library == "zoo":
         return solve(name, *json.loads(settings))
-    from timing.peers import timed_learning
+    from benchmark.speed.peers import timed_learning
 
     args = SimpleNamespace(**json.loads(settings))
     model = dqn_model(library, args) if name == "dqn" else ppo_model(library, name, args)

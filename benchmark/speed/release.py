@@ -1,4 +1,4 @@
-"""Every script beside its released self, for speed.py: the steady rate and the peak memory, at the same moment."""
+"""Every script beside its released self: the steady rate and the peak memory, at the same moment."""
 
 import os
 import statistics
@@ -12,8 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmark.speed.measuring import logged_marks, write_table
 from cleanrl_utils.errors import require
-from timing.measuring import logged_marks, write_table
 
 ROOT = Path(__file__).parents[2]
 RELEASE = "c4e2297"

@@ -1,0 +1,1 @@
+"""The experiments: a shell script for each algorithm, speed/, gpu/, and the results/ that they have left."""

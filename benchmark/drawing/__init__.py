@@ -1,1 +1,0 @@
-"""What redraw.py puts in the docs."""

@@ -1,0 +1,1 @@
+"""What is measured against the clock or beside a peer: one module for each benchmark."""

@@ -1,1 +1,0 @@
-"""What speed.py runs: one module for each benchmark, and the peers."""

@@ -1,0 +1,1 @@
+"""The figures and measured tables of these pages. The site leaves this folder out."""
