@@ -13,7 +13,7 @@ class Item(NamedTuple):
     lengths: tuple[int, ...] = ()  # values of --total-timesteps, as `measure` describes them...
     tiny_lengths: tuple[int, ...] = ()  # ...and for a rehearsal, if they differ
     goal: float = 0.0  # the evaluation's return at which training stops
-    seconds: float = 420  # its time limit in one call, without the wait for its turn
+    seconds: float = 540  # its time limit in one call, without the wait for its turn
 
 
 GYMNASIUM = ("gymnasium",)
@@ -27,26 +27,26 @@ FLASHSAC = "--preset fast --no-bf16 --num-envs 4 --learning-starts 256"
 PENDULUMS = "--env-id Pendulum-v1 --env-backend gymnasium --num-workers 0"
 CARTPOLES = "--env-backend gymnasium --num-steps 32 --update-epochs 2"
 LOCOMOTION = "--env-backend jax --num-envs 8 --num-steps 8 --update-epochs 1"
-CHECKS = {  # script: modules, flags, and --total-timesteps for a few updates
+CHECKS = {  # script: modules, flags, and --total-timesteps for at least two iterations that learn, to resume between
     "fasttd3_playground": (PLAYGROUND, f"{FASTTD3} --env-id CartpoleBalance", 16),
-    "ppo_playground_jax": (PLAYGROUND + JAX, BRAX, 2048),
-    "ppo_playground": (PLAYGROUND, BRAX, 2048),
+    "ppo_playground_jax": (PLAYGROUND + JAX, BRAX, 4096),
+    "ppo_playground": (PLAYGROUND, BRAX, 4096),
     "sac_playground": (PLAYGROUND, "--preset fast --learning-starts 512", 832),
     "flashsac_playground": (PLAYGROUND, f"{FLASHSAC} --no-amp --env-id CartpoleBalance", 280),
-    "ppo_locomotion": (PLAYGROUND, LOCOMOTION, 64),
+    "ppo_locomotion": (PLAYGROUND, LOCOMOTION, 128),
     "fasttd3_continuous_action": (GYMNASIUM, f"{FASTTD3} {PENDULUMS}", 16),
     "flashsac_continuous_action": (GYMNASIUM, f"{FLASHSAC} {PENDULUMS}", 280),
     "fasttd3_multitask": (("envpool",), f"{FASTTD3} --num-envs 10", 16),
-    "ppo_atari_envpool_xla_jax": (("envpool", *JAX), "--num-steps 8 --update-epochs 1", 64),
+    "ppo_atari_envpool_xla_jax": (("envpool", *JAX), "--num-steps 8 --update-epochs 1", 128),
     "ppo_continuous_action": (GYMNASIUM, PPO, 256),
     "rpo_continuous_action": (GYMNASIUM, PPO, 256),
     "ddpg_continuous_action": (GYMNASIUM, DDPG, 266),
     "ddpg_jax": (GYMNASIUM + JAX, DDPG, 266),
     "td3_continuous_action": (GYMNASIUM, DDPG, 266),
     "sac_continuous_action": (GYMNASIUM, DDPG, 266),
-    "ppo_atari_envpool": (("envpool",), "--num-steps 8 --update-epochs 1", 64),
+    "ppo_atari_envpool": (("envpool",), "--num-steps 8 --update-epochs 1", 128),
     "ppo": (GYMNASIUM, CARTPOLES, 256),
-    "ppo_lstm": (GYMNASIUM, CARTPOLES, 256),
+    "ppo_lstm": (GYMNASIUM, CARTPOLES, 512),
     "pqn": (GYMNASIUM, CARTPOLES, 256),
     "dqn": (GYMNASIUM, "--learning-starts 200", 260),
 }
