@@ -3,9 +3,26 @@ theme:
   name: material
   font: false
   features: [content.code.copy]
+exclude_docs: /drawing/
 validation:
   anchors: warn
 markdown_extensions: [tables, pymdownx.superfences, pymdownx.highlight]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            allow_inspection: false  # the source is read, and nothing is imported
+            docstring_style: null
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            merge_init_into_class: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
 nav:
   - Install: index.md
   - Which script: choosing.md
