@@ -32,7 +32,7 @@ class RewardTerms(VectorWrapper):
     """Adds `info["terms"]`: the task's reward terms by name, weighted, but before its time step and its clip at 0.
 
     What wrappers in `make_env` add to the reward is the term "wrappers". An episode's log gains each term's sum as
-    reward/<name>, its `tracking_share`, and as `fall_rate` whether it ended in a fall.
+    `reward/<name>`, its `tracking_share`, and as `fall_rate` whether it ended in a fall.
     """
 
     def __init__(self, env: VectorEnv) -> None:

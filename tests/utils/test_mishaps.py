@@ -25,7 +25,7 @@ def test_a_save_that_fails_after_sigterm_does_not_promise_a_resume(error, tmp_pa
     def fail(*_, **keywords):
         raise error
 
-    def signalled(run, interval):
+    def signalled(run, interval, show):
         signal.raise_signal(signal.SIGTERM)
         monkeypatch.setattr(*((os, "fsync") if isinstance(error, OSError) else (rpo.Policy, "state_dict")), fail)
 
@@ -40,7 +40,7 @@ def test_a_save_that_fails_after_sigterm_does_not_promise_a_resume(error, tmp_pa
 def test_a_full_disk_under_the_log_or_the_scripts_copy_gives_one_line(full, tmp_path, monkeypatch):
     (folder := tmp_path / "run").mkdir()
     (folder / full).symlink_to("/dev/full")
-    monkeypatch.setattr("cleanrl_utils.storage.run_folder._new_folder", lambda args: folder)
+    monkeypatch.setattr("cleanrl_utils.training.folder._new_folder", lambda args: folder)
     monkeypatch.setattr("cleanrl_utils.training.logger.time.time", lambda: 1)
     with pytest.raises(UserError, match=r"cannot write .*check the disk's space"):
         train(rpo, tmp_path)
@@ -57,7 +57,7 @@ def test_a_mistyped_total_can_be_lowered_again(tmp_path):
     folder = train(rpo, tmp_path)
     first = read_json(folder / "result.json")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit, match="143"):
-        patch.setattr(Run, "_stopping", lambda run: signal.raise_signal(signal.SIGTERM) or True)
+        patch.setattr(Run, "is_stopping", lambda run: signal.raise_signal(signal.SIGTERM) or True)
         resume(rpo, folder, "--total-timesteps 1e9")
     assert read_json(resume(rpo, folder, "--total-timesteps 96") / "result.json") == first | {
         "seconds": pytest.approx(0, abs=99)
