@@ -147,9 +147,9 @@ def local(run: str, copy_to: Path | None = None) -> str:
     """A run's folder. One on the Hub is downloaded first."""
     if not run.startswith(_HUB):
         return run
-    from cleanrl_utils import hub
+    from cleanrl_utils.storage import hub_client
 
-    return str(hub.download(run, copy_to))
+    return str(hub_client.download(run, copy_to))
 
 
 def _resolved(

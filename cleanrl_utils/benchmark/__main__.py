@@ -18,13 +18,13 @@ import urllib.parse
 import urllib.request
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
-from cleanrl_utils import cli
-from cleanrl_utils.benchmark import flag_grid, jobs, slurm
+from cleanrl_utils import cli, flag_grid, flags
+from cleanrl_utils.benchmark import jobs, slurm
 from cleanrl_utils.errors import require, short_errors
 from cleanrl_utils.machine import console
 
-_MOST_SEEDS = 10_000
 _MOST_SETTINGS = 1000
 _COMMIT_TAG = re.compile(r".+-\d+-g[0-9a-f]+")  # what `git describe` gives between tags
 
@@ -33,16 +33,16 @@ _COMMIT_TAG = re.compile(r".+-\d+-g[0-9a-f]+")  # what `git describe` gives betw
 class Args:
     env_ids: list[str]  # the ids to run
     command: str  # the training command as one string, without --env-id and --seed
-    num_seeds: int = 3  # seeds per id
+    num_seeds: Annotated[int, flags.Range(1, 10_000)] = 3  # seeds per id
     start_seed: int = 1  # the first seed
-    workers: int = 0  # runs at a time; 0 only prints them
+    workers: flags.Natural = 0  # runs at a time; 0 only prints them
     auto_tag: bool = True  # add the git version, and any GitHub pull request, to WANDB_TAGS
     log_dir: Path = Path("logs")  # where each local run's output is kept
     slurm_template_path: Path | None = None  # fill in this template and submit it, instead of running here
-    slurm_gpus_per_task: int | None = None  # GPUs for each task
-    slurm_total_cpus: int | None = None  # CPUs for each run
-    slurm_ntasks: int | None = None  # tasks in each run; the stock templates pool their CPUs and GPUs
-    slurm_nodes: int | None = None  # nodes for each run
+    slurm_gpus_per_task: Annotated[int, flags.Range(0, 10**6)] | None = None  # GPUs for each task
+    slurm_total_cpus: flags.Count | None = None  # CPUs for each run
+    slurm_ntasks: flags.Count | None = None  # tasks in each run; the stock templates pool their CPUs and GPUs
+    slurm_nodes: flags.Count | None = None  # nodes for each run
     sweep: list[str] = field(default_factory=list)  # run every combination of these: learning-rate=1e-3,3e-4 gamma=...
 
 
@@ -86,11 +86,9 @@ def plan(args: Args) -> list[jobs.Job]:
     """The runs, seed by seed."""
     command = flag_grid.split(args.command, "--command")
     require(command and args.env_ids, "--command and --env-ids must not be empty")
-    own = {word.partition("=")[0].replace("_", "-") for word in command} & {"--env-id", "--seed"}
+    own = [cli.flag(name) for name in flag_grid.flags_in(command) & {"env_id", "seed"}]
     require(not own, f"leave {' and '.join(sorted(own))} out of --command: the launcher adds them")
     require(len(set(args.env_ids)) == len(args.env_ids), "--env-ids lists an id twice")
-    require(0 < args.num_seeds <= _MOST_SEEDS, f"--num-seeds must be from 1 to {_MOST_SEEDS:,}")
-    require(args.workers >= 0, "--workers must be 0 or more")
     seeds = range(args.start_seed, args.start_seed + args.num_seeds)
     runs = itertools.product(seeds, _settings(args.sweep, command), args.env_ids)
     return [jobs.Job(command + setting, env_id, seed, label=shlex.join(setting)) for seed, setting, env_id in runs]
@@ -99,11 +97,12 @@ def plan(args: Args) -> list[jobs.Job]:
 def main(argv: list[str]) -> int:
     console.survive_closed_output()
     args = cli.parse_flags(Args, argv, __doc__)[0]
+    flags.check(args)
     planned = plan(args)
     given = [tag.strip() for tag in os.environ.get("WANDB_TAGS", "").split(",") if tag.strip()]
     automatic = version_tags() if args.auto_tag else []
     chosen = {*given, *(tag for tag in automatic if not _COMMIT_TAG.fullmatch(tag))}  # a mere commit restarts nothing
-    planned = jobs._under_tags(planned, chosen, args.log_dir)
+    planned = jobs.under_tags(planned, chosen, args.log_dir)
     env = {**os.environ, "WANDB_TAGS": ",".join(dict.fromkeys(given + automatic))}
     print(f"Tags: {env['WANDB_TAGS'] or 'none'}", *(shlex.join(job.argv) for job in planned), sep="\n", flush=True)
     if not env["WANDB_TAGS"]:
@@ -112,7 +111,7 @@ def main(argv: list[str]) -> int:
     if args.slurm_template_path:
         for command in dict.fromkeys(job.command for job in planned):  # a template has room for one command
             own = [job for job in planned if job.command == command]
-            script = slurm.write_script(args.slurm_template_path, own, args.workers, *numbers)
+            script = slurm.write_script(args.slurm_template_path, own, args.workers, slurm.Resources(*numbers))
             print(f"Wrote {script}")
             if args.workers:
                 print(f"Submitted job {slurm.submit(script, env)}")

@@ -1,6 +1,7 @@
 """The launcher's jobs, and running them on this machine's cores."""
 
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +26,7 @@ from cleanrl_utils.storage import run_folder
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def _digest(words: list[str]) -> str:
+def digest(words: list[str]) -> str:
     return hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
 
 
@@ -46,42 +48,52 @@ class Job:
     @property
     def key(self) -> str:
         """CLEANRL_RUN_KEY: the same for the same words, so that a script finds the run that it began earlier."""
-        return _digest(self.argv) + self.key_suffix
+        return digest(self.argv) + self.key_suffix
+
+    @property
+    def runs_dir(self) -> Path:
+        words = [part for word in self.command for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        named = [value for word, value in itertools.pairwise(words) if word in ("--runs-dir", "--runs_dir")]
+        return Path(named[-1] if named else "runs")
 
     def log(self, log_dir: Path) -> Path:
         name = re.sub(r"[^\w.-]", "-", self.env_id)[:100]
         return log_dir / f"{name}__{self.seed}__{self.key}.log"
 
 
-def _runs_dir(job: Job) -> Path:
-    words = [part for word in job.command for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    named = [words[i + 1] for i, word in enumerate(words[:-1]) if word in ("--runs-dir", "--runs_dir")]
-    return Path(named[-1] if named else "runs")
+def make_folder(folder: Path, remedy: str) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write in {folder} ({error.strerror}); {remedy}") from None
 
 
-def _earlier_runs(runs_dir: Path, log_dir: Path) -> dict[str, list[str] | None]:
-    """The key and tags of each run that is finished or can be resumed. None where the tags were not recorded."""
-    earlier: dict[str, list[str] | None] = {}
-    for mark in sorted(log_dir.glob("*.done")):
-        if not mark.read_text():  # of a program that keeps no run folder
-            record = mark.with_suffix(".tags")
-            earlier[mark.stem.rpartition("__")[2]] = record.read_text().split(",") if record.exists() else None
+def run_folders(runs_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """Each readable run, with its config."""
+    for folder in sorted(runs_dir.glob("*/")):
+        with suppress(UserError):
+            yield folder, run_folder.read_config(folder, "run")
+
+
+def _earlier_runs(runs_dir: Path, log_dir: Path) -> Iterator[tuple[str, list[str]]]:
+    """The key and tags of each run that is finished or can be resumed."""
+    for record in sorted(log_dir.glob("*.tags")):  # of a program that keeps no run folder
+        if record.with_suffix(".done").exists():
+            yield record.stem.rpartition("__")[2], record.read_text().split(",")
     for marker in ("checkpoint.npz", "result.json"):
-        for path in sorted(runs_dir.glob(f"*/{marker}")):
-            with suppress(UserError):
-                config = run_folder.read_config(path.parent, "run")
-                earlier[str(config["run_key"])] = config.get("tags")
-    return earlier
+        for folder, config in run_folders(runs_dir):
+            if (folder / marker).exists():
+                yield str(config["run_key"]), config.get("tags") or []
 
 
-def _under_tags(planned: list[Job], tags: set[str], log_dir: Path) -> list[Job]:
+def under_tags(planned: list[Job], tags: set[str], log_dir: Path) -> list[Job]:
     """Give each job the key of an earlier run of its words that has all of `tags`, or else a key for those tags."""
     usable: dict[str, list[str]] = {}  # the suffixes, by the digest of the words
-    for key, own_tags in _earlier_runs(_runs_dir(planned[0]), log_dir).items():
-        if own_tags is None or tags <= set(own_tags):
-            digest, dash, rest = key.partition("-")
-            usable.setdefault(digest, []).append(dash + rest)
-    fresh = f"-{_digest(sorted(tags))[:8]}" if tags else ""
+    for key, own_tags in _earlier_runs(planned[0].runs_dir, log_dir):
+        if tags <= set(own_tags):
+            words, dash, rest = key.partition("-")
+            usable.setdefault(words, []).append(dash + rest)
+    fresh = f"-{digest(sorted(tags))[:8]}" if tags else ""
     keyed = []
     for job in planned:
         suffixes = usable.get(job.key, [fresh])
@@ -91,7 +103,7 @@ def _under_tags(planned: list[Job], tags: set[str], log_dir: Path) -> list[Job]:
 
 def _mark_finished(job: Job, log_dir: Path, tags: str) -> None:
     """Leave a mark beside the log. It names the job's run folder, if the program keeps one."""
-    folder = run_folder.find(_runs_dir(job), job.key)
+    folder = run_folder.find(job.runs_dir, job.key)
     if not folder:
         with storage.replacing(job.log(log_dir).with_suffix(".tags")) as file:
             file.write(os.fsencode(tags))
@@ -130,7 +142,7 @@ def _start(job: Job, cores: list[int], log_dir: Path, env: dict[str, str]) -> su
     return process
 
 
-def _last_line(log: Path) -> str:
+def last_line(log: Path) -> str:
     with suppress(OSError), log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 2000))
         line = (file.read().decode(errors="replace").strip().splitlines() or [""])[-1]
@@ -138,7 +150,7 @@ def _last_line(log: Path) -> str:
     return ""
 
 
-class _Pool:
+class Pool:
     """Runs jobs on cores of their own. While it is entered, it passes Ctrl-C and SIGTERM on to them."""
 
     def __init__(self, workers: int, log_dir: Path, env: dict[str, str]) -> None:
@@ -153,9 +165,7 @@ class _Pool:
 
     def __enter__(self) -> Self:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if (
-                signal.getsignal(number) != signal.SIG_IGN
-            ):  # one that the caller ignores, as nohup does SIGHUP, stays so
+            if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, SIGHUP stays ignored
                 self.previous[number] = signal.signal(number, self.stop)
         return self
 
@@ -193,17 +203,14 @@ class _Pool:
 
 def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]) -> int:
     """Run the jobs that have not finished, and return the launcher's exit status."""
-    try:
-        log_dir.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot write in {log_dir} ({error.strerror}); choose another --log-dir") from None
+    make_folder(log_dir, "choose another --log-dir")
     waiting = deque(job for job in planned if not _is_finished(job, log_dir))
     finished = len(planned) - len(waiting)
     if finished:
         print(f"Skipping {finished} finished runs. To run an edited script afresh, use a new --exp-name or WANDB_TAGS.")
     failures: list[str] = []
     with (
-        _Pool(min(workers, len(waiting)), log_dir, env) as pool,
+        Pool(min(workers, len(waiting)), log_dir, env) as pool,
         tqdm(total=len(planned), initial=finished, unit="run", disable=None, dynamic_ncols=True) as bar,
     ):
         while pool.running or (waiting and not pool.stops):
@@ -220,12 +227,12 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
                     finished += 1
                 else:
                     log = job.log(log_dir)
-                    failures.append(f"{job} (status {status}): {_last_line(log)}\n    {log}")
+                    failures.append(f"{job} (status {status}): {last_line(log)}\n    {log}")
                 bar.update()
                 bar.write(f"[{finished + len(failures)}/{len(planned)}] {'FAILED' if status else 'finished'} {job}")
             if pool.running and not bar.disable:
                 oldest = next(iter(pool.running))
-                bar.set_postfix_str(f"{oldest}: {_last_line(oldest.log(log_dir))}")
+                bar.set_postfix_str(f"{oldest}: {last_line(oldest.log(log_dir))}")
             sys.stdout.flush()
     print(f"{finished} of {len(planned)} runs finished." + (" The same command continues." if pool.stops else ""))
     if failures:

@@ -6,10 +6,11 @@ import shlex
 import subprocess
 import sys
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
 
 from cleanrl_utils import storage
-from cleanrl_utils.benchmark.jobs import Job
+from cleanrl_utils.benchmark.jobs import Job, make_folder
 from cleanrl_utils.errors import UserError, require
 
 PLACEHOLDER = re.compile(r"\{\{\s*(\w+)\s*\}\}")
@@ -20,23 +21,21 @@ NEEDS = {
     "cpus_per_task": "--slurm-total-cpus",
     "cpus_per_gpu": "--slurm-total-cpus and a --slurm-gpus-per-task above 0",
 }
-_MOST = 1_000_000  # of CPUs, GPUs, tasks or nodes
 
 
-def fill(
-    template: str,
-    jobs: list[Job],
-    workers: int,
-    gpus: int | None,
-    cpus: int | None,
-    tasks: int | None,
-    nodes: int | None,
-) -> str:
+@dataclass
+class Resources:
+    """What each run asks for. None where the user did not say."""
+
+    gpus_per_task: int | None
+    total_cpus: int | None
+    tasks: int | None
+    nodes: int | None
+
+
+def fill(template: str, jobs: list[Job], workers: int, asked: Resources) -> str:
     """Array task i has env i // len_seeds and seed i % len_seeds. Every word is quoted for bash."""
-    require(gpus is None or 0 <= gpus <= _MOST, f"--slurm-gpus-per-task must be from 0 to {_MOST:,}")
-    for flag, number in (("--slurm-total-cpus", cpus), ("--slurm-ntasks", tasks), ("--slurm-nodes", nodes)):
-        require(number is None or 0 < number <= _MOST, f"{flag} must be from 1 to {_MOST:,}")
-    tasks = tasks or 1
+    gpus, cpus, tasks = asked.gpus_per_task, asked.total_cpus, asked.tasks or 1
     env_ids = list(dict.fromkeys(job.env_id for job in jobs))
     seeds = sorted({job.seed for job in jobs})
     keys = [job.key for job in sorted(jobs, key=lambda job: (env_ids.index(job.env_id), job.seed))]
@@ -53,7 +52,7 @@ def fill(
         "total_cpus": cpus,
         "cpus_per_task": math.ceil(cpus / tasks) if cpus else None,
         "cpus_per_gpu": math.ceil(cpus / (gpus * tasks)) if cpus and gpus else None,
-        "nodes": f"#SBATCH --nodes={nodes}" if nodes else "",
+        "nodes": f"#SBATCH --nodes={asked.nodes}" if asked.nodes else "",
     }
     used = PLACEHOLDER.findall(template)
     for name in used:
@@ -71,18 +70,15 @@ def fill(
     return PLACEHOLDER.sub(lambda match: str(values[match[1]]), template)
 
 
-def write_script(template: Path, jobs: list[Job], workers: int, *numbers: int | None) -> Path:
+def write_script(template: Path, jobs: list[Job], workers: int, asked: Resources) -> Path:
     script = Path("slurm", f"{uuid.uuid4()}.slurm")
     try:
-        text = fill(template.read_text(encoding="utf-8-sig"), jobs, workers, *numbers)
+        text = fill(template.read_text(encoding="utf-8-sig"), jobs, workers, asked)
     except OSError as error:
         raise UserError(f"--slurm-template-path: cannot read {template} ({error.strerror})") from None
     except UnicodeError:
         raise UserError(f"--slurm-template-path: {template} is not UTF-8; save it as that") from None
-    try:
-        Path("slurm/logs").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot make slurm/logs ({error.strerror}); launch from another folder") from None
+    make_folder(Path("slurm/logs"), "launch from another folder")
     with storage.replacing(script) as file:
         file.write(text.encode(errors="surrogateescape"))
     return script

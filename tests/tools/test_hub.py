@@ -14,12 +14,17 @@ from huggingface_hub import ModelCard, constants
 from scripts import TINY, launcher, load
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl_utils import hub, policy
+from cleanrl_utils import policy
 from cleanrl_utils.errors import UserError
-from cleanrl_utils.hub import model_card
+from cleanrl_utils.hub import __main__ as hub
+from cleanrl_utils.training import model_card
 
 PENDULUM = "--env-id Pendulum-v1 --max-episode-steps 10"
 NAME = "Pendulum-v1-rpo_continuous_action-seed1"
+
+
+def upload(folder):
+    return hub.main([str(folder)])
 
 
 @pytest.fixture(autouse=True)
@@ -74,12 +79,12 @@ def test_a_revision_keeps_its_policy_and_a_new_upload_drops_the_old_video(server
     first = shutil.copytree(finished, tmp_path / "first")
     (first / "videos").mkdir()
     (first / "videos/step-96.mp4").write_bytes(b"film")
-    pinned = hub.upload(first)
+    pinned = upload(first)
     repository = server.repositories[f"user/{NAME}"]
     assert not repository.private and repository.files["replay.mp4"] == b"film"
     assert b"replay.mp4" in repository.files["README.md"]
     second = train(rpo, tmp_path / "runs", f"{PENDULUM} --learning-rate 0.1")
-    hub.upload(second)
+    upload(second)
     assert "replay.mp4" not in repository.files and b"replay.mp4" not in repository.files["README.md"]
     actions = [policy.load(run)(np.ones(3)) for run in (pinned, first, f"hf://user/{NAME}", second)]
     assert actions[0] == actions[1] != actions[2] == actions[3]
@@ -131,7 +136,7 @@ def test_a_failed_upload_keeps_the_run_and_the_retry_stays_private(server, tmp_p
 def test_an_unfinished_run_stays_here(server, tmp_path):
     folder = launcher("rpo_continuous_action").stopped(tmp_path / "runs", "--upload-model")
     with pytest.raises(UserError, match="not finished"):
-        hub.upload(folder)
+        upload(folder)
     assert not server.repositories
 
 
@@ -151,7 +156,7 @@ def test_a_wrong_id_is_explained(run, message, server):
 
 
 def test_a_run_from_the_hub_cannot_choose_a_module_to_import(tmp_path):
-    run = hub.upload(train(rpo, tmp_path / "runs"))
+    run = upload(train(rpo, tmp_path / "runs"))
     with pytest.raises(UserError, match="add --env-id toy_envs:Target-v0"):
         evaluate(rpo, run)
     assert evaluate(rpo, run, "--env-id toy_envs:Target-v0")["episodes"] == 2
@@ -163,7 +168,7 @@ def test_users_text_stays_text_on_the_card(finished, tmp_path):
     config = read_json(folder / "config.json")
     config["args"] |= {"env_id": "<b>x</b>: [a](b)", "env_kwargs": {"map": "``` $(ls)", "xml": "/home/me/robot.xml"}}
     (folder / "config.json").write_text(json.dumps(config))
-    card = model_card.files(folder, "user/x")["README.md"].decode()
+    card = model_card.files(folder, "user/x", rpo)["README.md"].decode()
     assert yaml.safe_load(card.split("---\n")[1])["tags"][0] == "<b>x</b>: [a](b)"
     assert r"# rpo on \<b\>x\</b\>: \[a\](b)" in card
     command = card.split("````bash\n")[1].split("\n````")[0]
@@ -172,9 +177,20 @@ def test_users_text_stays_text_on_the_card(finished, tmp_path):
 
 @pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize("flags", ["", "--preset fast", "--preset fast --gamma 0.99 {tiny}"])
-def test_the_cards_command_gives_the_runs_flags(name, flags, tmp_path):
+def test_the_cards_command_gives_the_runs_flags(name, flags):
     script = load(name)
     args = json.loads(json.dumps(dataclasses.asdict(script.parse_args(flags.format(tiny=TINY[name]).split()))))
-    words = shlex.split(model_card._command(tmp_path, {"script": f"{name}.py", "args": args}, None))
+    words = shlex.split(model_card.command(f"cleanrl/{name}.py", args, script))
     assert words[:2] == ["python", f"cleanrl/{name}.py"] and ("tiny" in flags or len(words) <= 5)
     assert json.loads(json.dumps(dataclasses.asdict(script.parse_args(words[2:])))) == args
+
+
+def test_the_card_names_a_flag_that_has_gone_and_its_command_still_runs(finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    config = read_json(folder / "config.json")
+    config["args"] |= {"gamma": 0.5, "bygone": 3}
+    (folder / "config.json").write_text(json.dumps(config))
+    card = model_card.files(folder, "user/x", rpo)["README.md"].decode()
+    command = card.split("```bash\n")[-1].split("\n```")[0]
+    assert rpo.parse_args(shlex.split(command)[2:]).gamma == 0.5
+    assert "also recorded bygone" in card

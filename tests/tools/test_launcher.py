@@ -169,6 +169,24 @@ def test_bad_input(launch, flags, extra, message):
         launch(flags, extra)
 
 
+def test_ctrl_c_stops_a_run_and_the_same_command_resumes_it(launch):
+    hill = shlex.join([sys.executable, str(ROOT / "tests/support/hill.py"), "--gate", "open"])
+    flags = ["--env-ids", "Hill-1", "--num-seeds", "1", "--workers", "1", "--no-auto-tag", "--command", hill]
+    command = [sys.executable, "-m", "cleanrl_utils.benchmark", *flags]
+    with subprocess.Popen(
+        command, env=user_env(), preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as first:
+        while not list(Path().glob("runs/*/checkpoint.npz")):
+            assert first.poll() is None
+            time.sleep(0.02)
+        first.send_signal(signal.SIGINT)
+    assert first.returncode == 130
+    Path("open").touch()
+    assert benchmark.main(flags) == 0
+    assert read_json(only_run(Path("runs")) / "result.json")["steps"] == 20
+
+
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_same_command_finishes_the_run(tmp_path):
     long_run = "--total-timesteps 1600"
     script = shlex.join([sys.executable, rpo.__file__, *TINY.split()[2:], *long_run.split()])
@@ -210,7 +228,12 @@ def test_the_published_experiments_list_runs_that_the_scripts_accept(name, scrip
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("discrete", 3 * (9 + 6)), ("locomotion", 3 * 4), ("dm_control", 2 * 38), ("playground_fast", 25 + 2 * 8)],
+    [
+        ("discrete", 3 * (9 + 6)),
+        ("locomotion", 3 * 4),
+        pytest.param("dm_control", 2 * 38, marks=pytest.mark.slow),
+        pytest.param("playground_fast", 25 + 2 * 8, marks=pytest.mark.slow),
+    ],
 )
 def test_the_other_experiments_do_too(name, count):
     env = user_env(PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")

@@ -1,4 +1,4 @@
-"""Flags with several values, as the launcher's --sweep and the tuner's --space take them."""
+"""Flags as the words of a command, and with several values, as --sweep and --space take them."""
 
 import re
 import shlex

@@ -7,12 +7,14 @@ import re
 import shlex
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from cleanrl_utils import cli
-from cleanrl_utils.benchmark import flag_grid
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from cleanrl_utils import cli, flag_grid
 from cleanrl_utils.errors import UserError, require
-from cleanrl_utils.storage import run_folder, script_copies
+from cleanrl_utils.storage import event_records, run_folder, script_copies
 
 # Flags that name a place or an account, with the values that are shared instead.
 _PRIVATE = {"runs_dir": "runs", "init_from": None, "checkpoint_path": None, "track": False, "wandb_entity": None}
@@ -28,37 +30,34 @@ def _without_paths(value: Any) -> Any:
     return Path(value).name if is_path else value
 
 
-def _shared_config(config: dict[str, Any]) -> dict[str, Any]:
-    args = {name: _PRIVATE.get(name, value) for name, value in config["args"].items()}
-    return config | {"args": _without_paths(args), "run_key": None}
-
-
 def _shared_log(path: Path) -> bytes:
     """An event file without its table of flags."""
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    from cleanrl_utils.rlops import events, model
-
     writer = RecordWriter(kept := io.BytesIO())
     try:
-        for record in events.records(path):
+        for record in event_records.records(path):
             if b"hyperparameters/text_summary" not in record:
                 writer.write(record)
-    except (EOFError, model.UnreadableError):
+    except (EOFError, event_records.UnreadableError):
         raise UserError(f"{path} is damaged; restore it, or move it out of the folder") from None
     return kept.getvalue()
 
 
-def _chosen_flags(flags: dict[str, Any], script: Any) -> dict[str, Any]:
-    """Those that differ from what the script and its presets would give. Without the script, all of them."""
-    chosen = {name: x for name, x in flags.items() if name not in _PRIVATE.keys() | cli.ONE_OFF}
-    if script is None or flags.keys() - vars(script.Args()).keys():
-        return chosen
+def _chosen_flags(flags: dict[str, Any], script: ModuleType) -> dict[str, Any]:
+    """Those that differ from what the script and its presets would give, under the script's names for them."""
+    known = cli.known_flags(script.Args, flags)
     usual = vars(script.Args())
-    for values in script.presets(script.Args(**flags)).values():
+    for values in script.presets(script.Args(**known)).values():
         usual |= values
     usual = json.loads(json.dumps(usual))
-    return {name: x for name, x in chosen.items() if x != usual[name] or name in ("env_id", "seed")}
+    return {name: x for name, x in known.items() if x != usual[name] or name in ("env_id", "seed")}
+
+
+def command(path: str, flags: dict[str, Any], script: ModuleType | None) -> str:
+    """The command that trains with these flags. Without the script's module, it spells out all of them."""
+    chosen = _chosen_flags(flags, script) if script else flags
+    shown = {name: x for name, x in chosen.items() if name not in _PRIVATE.keys() | cli.ONE_OFF}
+    as_words = {name: json.dumps(x) if isinstance(x, dict) else x for name, x in shown.items()}
+    return shlex.join(["python", path, *flag_grid.words(as_words)])
 
 
 def _fenced(code: str, language: str) -> str:
@@ -82,70 +81,54 @@ def _header(config: dict[str, Any], score: float | None) -> str:
     return f"---\n{data.to_yaml()}\n---"
 
 
-def _card(config: dict[str, Any], result: dict[str, Any], names: set[str], repository: str, command: str) -> str:
+def _card(folder: Path, config: dict[str, Any], names: set[str], repository: str, module: ModuleType | None) -> str:
+    result = json.loads((folder / "result.json").read_bytes())
     score = result["eval_return"]
     found = (
         "It was not evaluated." if score is None else f"Its mean return without exploration noise is **{score:.2f}**."
     )
-    own = command.startswith("python cleanrl/")
+    stock = script_copies.stock(folder, config)
     script = config["script_copy"] if config.get("script_copy") in names else config["script"]
-    play = ["python", "-m", "cleanrl_utils.enjoy", f"hf://{repository}", *([] if own else ["--script", script])]
-    load = f"policy.load({f'hf://{repository}'!r}{'' if own else f', script={script!r}'})"
+    play = ["python", "-m", "cleanrl_utils.enjoy", f"hf://{repository}", *([] if stock else ["--script", script])]
+    load = f"policy.load({f'hf://{repository}'!r}{'' if stock else f', script={script!r}'})"
+    gone = config["args"].keys() - cli.known_flags(module.Args, config["args"]).keys() if module else set()
+    lacking = sorted(gone - _PRIVATE.keys() - cli.ADJUSTABLE)
     sections = [
         _header(config, score),
         f"# {_text(config['algorithm'])} on {_text(config['args']['env_id'])}",
         f"A policy trained with cleanrl-fast for {result['steps']:,} transitions. {found}",
         f'<video src="/{repository}/resolve/main/replay.mp4" controls></video>' if "replay.mp4" in names else "",
         "## Play it",
-        "" if own else f"A modified script trained it. Download {_text(script)} and read it before you run it.",
+        "" if stock else f"A modified script trained it. Download {_text(script)} and read it before you run it.",
         _fenced(shlex.join(play), "bash"),
         _fenced(f"from cleanrl_utils import policy\n\nact = {load}\naction = act(observation)", "python"),
         "## Train it",
-        _fenced(command, "bash"),
-        "It began from another run's weights, which this command does not." if config.get("warm_start") else "",
+        _fenced(command(f"cleanrl/{stock.name}" if stock else config["script"], config["args"], module), "bash"),
+        f"The run also recorded {_text(', '.join(lacking))}, which that script lacks." if lacking else "",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def _command(folder: Path, config: dict[str, Any], script: Any) -> str:
-    stock = script_copies.stock(folder, config)
-    if stock and script is None:
-        from cleanrl_utils import policy
-
-        script = policy.imported(stock)
-    flags = _chosen_flags(config["args"], script)
-    as_words = {name: json.dumps(x) if isinstance(x, dict) else x for name, x in flags.items()}
-    return shlex.join(["python", f"cleanrl/{stock.name}" if stock else config["script"], *flag_grid.words(as_words)])
-
-
-def files(folder: Path, repository: str, script: Any = None) -> dict[str, bytes]:
+def files(folder: Path, repository: str, script: ModuleType | None) -> dict[str, bytes]:
     """The content of each file of the repository. `script` is the module that trained the run, if it is at hand."""
     config = run_folder.read_config(folder, "the run")
     require((folder / "result.json").exists(), f"{folder} is not finished; finish it with --resume first")
     run_folder.read(folder, "policy")
-    warm_start = bool(config["args"].get("init_from") or config["args"].get("checkpoint_path"))
-    shared = _shared_config(config)
-    content = {"config.json": json.dumps(shared, indent=2).encode()}
-    for path in (
-        folder / "result.json",
-        folder / "policy.npz",
-        folder / "policy.onnx",
-        script_copies.last_copy(folder, config),
-    ):
-        if path and path.exists():
-            content[path.name] = path.read_bytes()
+    flags = config["args"]
+    config |= {"args": _without_paths({name: _PRIVATE.get(name, x) for name, x in flags.items()}), "run_key": None}
+    paths = [folder / name for name in ("result.json", "policy.npz", "policy.onnx")]
+    paths += filter(None, [script_copies.last_copy(folder, config)])
+    content = {path.name: path.read_bytes() for path in paths if path.exists()}
+    content["config.json"] = json.dumps(config, indent=2).encode()
     if b"pkg.torch.onnx.stack_trace" in content.get("policy.onnx", b""):
         del content["policy.onnx"]
-        print(
-            "policy.onnx holds local paths, and is left out. --evaluate RUN --export-onnx renews it.", file=sys.stderr
-        )
+        print("policy.onnx holds local paths, so is left out. --evaluate RUN --export-onnx renews it.", file=sys.stderr)
     content |= {path.name: _shared_log(path) for path in folder.glob("events.out.tfevents.*")}
     if videos := list(folder.glob("videos/[!.]*.mp4")):
         content["replay.mp4"] = max(videos, key=os.path.getmtime).read_bytes()
     else:
         print("The run has no video for its card. --evaluate RUN --capture-video makes one.", file=sys.stderr)
-    result = json.loads(content["result.json"])
-    card = _card(
-        shared | {"warm_start": warm_start}, result, set(content), repository, _command(folder, shared, script)
-    )
+    card = _card(folder, config, set(content), repository, script)
+    if flags.get("init_from") or flags.get("checkpoint_path"):
+        card += "\nIt began from another run's weights, which this command does not.\n"
     return content | {"README.md": card.encode()}
