@@ -3,7 +3,6 @@
 import functools
 import itertools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from cleanrl_utils import hns
 from cleanrl_utils.errors import require
 from cleanrl_utils.rlops import stats
 from cleanrl_utils.rlops.model import Comparison
+from cleanrl_utils.rlops.options import Options
 
 
 @dataclass
@@ -26,8 +26,8 @@ class Estimates:
     seconds: dict[str, np.ndarray]
 
 
-def estimate(comparison: Comparison, options: Any) -> Estimates:
-    labels = [experiment.label for experiment in comparison.experiments]
+def estimate(comparison: Comparison, options: Options) -> Estimates:
+    labels = comparison.labels
     env_ids = [env_id for env_id in comparison.env_ids if all((x, env_id) in comparison.cells for x in labels)]
     require(env_ids, "--rliable needs an env on which every experiment has runs")
     if skipped := [env_id for env_id in comparison.env_ids if env_id not in env_ids]:
@@ -41,9 +41,7 @@ def estimate(comparison: Comparison, options: Any) -> Estimates:
         cells = [comparison.cells[label, env_id].series for env_id in env_ids]
         count = min(map(len, cells))
         if count < max(map(len, cells)):
-            comparison.notes.append(
-                f"--rliable uses the {count} oldest runs of {label} on each env, as one has no more"
-            )
+            comparison.notes.append(f"--rliable uses the {count} oldest runs of {label} per env, as one has no more")
         if count < 3:
             comparison.notes.append(f"--rliable has only {count} runs of {label} per env: its intervals mean little")
         runs = [[cell[i] for cell in cells] for i in range(count)]
@@ -54,7 +52,7 @@ def estimate(comparison: Comparison, options: Any) -> Estimates:
         steps[label] = shares * np.mean([x.steps[-1] for x in every])
         seconds[label] = np.mean([np.interp(shares * x.steps[-1], x.steps, x.seconds) for x in every], axis=0)
 
-    if options.normalization == "atari":
+    if options.score_normalization_method == "atari":
         for env_id in env_ids:
             require(hns.game_of(env_id), f"{env_id} has no human score; use --rc.score-normalization-method maxmin")
         low, high = np.array([hns.reference()[str(hns.game_of(env_id))] for env_id in env_ids]).T
@@ -64,22 +62,25 @@ def estimate(comparison: Comparison, options: Any) -> Estimates:
     scores = {label: (x - low) / np.where(high == low, 1, high - low) for label, x in scores.items()}
 
     final = {label: x[-1] for label, x in scores.items()}
-    top = options.score_threshold or min(8.0, max(1.0, *(x.max() for x in final.values())))
+    top = options.normalized_score_threshold or min(8.0, max(1.0, *(x.max() for x in final.values())))
     thresholds = np.linspace(0, top, 101)
     profile = functools.partial(stats.performance_profile, thresholds=thresholds)
+    reps = options.interval_estimates_num_bootstrap_reps
+    profile_reps = options.performance_profile_num_bootstrap_reps
+    curve_reps = options.sample_efficiency_num_bootstrap_reps
     return Estimates(
         aggregates={
-            label: {name: stats.bootstrap(f, [x], options.interval_reps) for name, f in stats.AGGREGATES.items()}
+            label: {name: stats.bootstrap(f, [x], reps) for name, f in stats.AGGREGATES.items()}
             for label, x in final.items()
         },
         thresholds=thresholds,
-        profiles={label: stats.bootstrap(profile, [x], options.profile_reps) for label, x in final.items()},
+        profiles={label: stats.bootstrap(profile, [x], profile_reps) for label, x in final.items()},
         improvement={
-            (b, a): stats.bootstrap(stats.probability_of_improvement, [final[b], final[a]], options.interval_reps)
+            (b, a): stats.bootstrap(stats.probability_of_improvement, [final[b], final[a]], reps)
             for a, b in itertools.combinations(labels, 2)
         },
         efficiency={
-            label: np.stack([stats.bootstrap(stats.interquartile_mean, [x], options.efficiency_reps) for x in xs], -1)
+            label: np.stack([stats.bootstrap(stats.interquartile_mean, [x], curve_reps) for x in xs], -1)
             for label, xs in scores.items()
         },
         steps=steps,
@@ -92,7 +93,7 @@ def regressions(comparison: Comparison, window: int | None, significance: float)
 
     Each test is held to `significance` divided by the number of tests (Bonferroni).
     """
-    labels = [experiment.label for experiment in comparison.experiments]
+    labels = comparison.labels
     require(len(labels) > 1, "--check-regression needs two filters: the baseline, then the candidate")
     for label, env_id in itertools.product(labels, comparison.env_ids):
         cell = comparison.cells.get((label, env_id))

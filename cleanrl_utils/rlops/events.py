@@ -1,6 +1,5 @@
-"""Reading one tag from TensorBoard event files, quickly and with their checksums verified."""
+"""Reading one tag from TensorBoard event files."""
 
-import struct
 from array import array
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
-from cleanrl_utils.rlops.model import Series, UnreadableError
+from cleanrl_utils.rlops.model import Series
+from cleanrl_utils.storage.event_records import UnreadableError, records
 
 SMALL_RECORD = 32  # bytes; a resume marker is smaller than this
 _OPENING = 1 << 16  # bytes
@@ -21,21 +20,14 @@ def _named_like_logs(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*tfevents*") if path.is_file())
 
 
-def _began(path: Path) -> float | None:
-    """The time of a file's first record, which its copies share. None if it has no readable one."""
+def _readable(path: Path, limit: int = -1) -> Iterator[Event]:
+    """A file's events, up to any damage."""
     with suppress(EOFError, UnreadableError):
-        for payload in records(path, _OPENING):
-            return float(Event.FromString(payload).wall_time)
-    return None
+        yield from map(Event.FromString, records(path, limit))
 
 
 def _ended(path: Path) -> float:
-    """The time of a file's last readable record."""
-    last = b""
-    with suppress(EOFError, UnreadableError):
-        for payload in records(path):
-            last = payload
-    return float(Event.FromString(last).wall_time)
+    return float(max(event.wall_time for event in _readable(path)))
 
 
 def event_files(folder: Path) -> list[Path]:
@@ -46,45 +38,17 @@ def event_files(folder: Path) -> list[Path]:
     copies: dict[float, list[Path]] = {}
     unreadable = []
     for path in paths:
-        if (began := _began(path)) is not None:
-            copies.setdefault(began, []).append(path)
+        if (first := next(_readable(path, _OPENING), None)) is not None:
+            copies.setdefault(first.wall_time, []).append(path)
         elif not any(other != path and other.name in path.name for other in paths):  # such as a compressed backup
             unreadable.append(path)
     return [max(same, key=_ended) if len(same) > 1 else same[0] for _, same in sorted(copies.items())] + unreadable
 
 
-def records(path: Path, limit: int = -1) -> Iterator[bytes]:
-    """Each record is a length, its checksum, the payload and its checksum. EOFError if the last is cut short."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(limit)
-    except OSError as error:
-        raise UnreadableError(f"cannot be read ({error.strerror})") from None
-    length, checksum, at = struct.Struct("<Q").unpack_from, struct.Struct("<I").unpack_from, 0
-
-    def masked(chunk: bytes) -> int:
-        crc = crc32c(chunk)
-        return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-
-    size = len(data)
-    while at + 12 <= size:
-        end = at + 12 + length(data, at)[0]
-        cut_short = end + 4 > size
-        if cut_short and masked(data[at : at + 8]) == checksum(data, at + 8)[0]:
-            break
-        if cut_short or masked(payload := data[at + 12 : end]) != checksum(data, end)[0]:
-            raise UnreadableError(f"is damaged ({path.name} fails its checksum at byte {at})")
-        yield payload
-        at = end + 4
-    if at < size:
-        raise EOFError
-
-
 def opening_events(folder: Path) -> Iterator[Event]:
     """The first 64 KB of the first file: enough for the flags, and to see which tags are logged."""
     for path in event_files(folder)[:1]:
-        with suppress(EOFError, UnreadableError):
-            yield from map(Event.FromString, records(path, _OPENING))
+        yield from _readable(path, _OPENING)
 
 
 def read_series(folder: Path, tag: str) -> tuple[Series, int]:

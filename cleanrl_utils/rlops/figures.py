@@ -12,6 +12,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from cleanrl_utils.rlops import stats
 from cleanrl_utils.rlops.aggregate import Estimates
 from cleanrl_utils.rlops.model import Comparison
+from cleanrl_utils.rlops.options import Options
 
 TIME_UNITS = {"s": (1, "seconds"), "m": (60, "minutes"), "h": (3600, "hours")}
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")  # Okabe and Ito's palette
@@ -35,7 +36,7 @@ def _look(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": ("-", "--", ":")[index // len(COLOURS) % 3]}
 
 
-def _panels(count: int, columns: int, size: tuple[float, float] = (4, 3), **shared: bool) -> tuple[Figure, list[Any]]:
+def panels(count: int, columns: int, size: tuple[float, float] = (4, 3), **shared: bool) -> tuple[Figure, list[Any]]:
     rcParams.update(STYLE)
     columns = min(columns, count)
     rows = math.ceil(count / columns)
@@ -63,7 +64,7 @@ def _band(axis: Any, index: int, x: np.ndarray, middle: np.ndarray, low: np.ndar
     axis.fill_between(x, low, high, color=_look(index)["color"], alpha=0.15, linewidth=0)
 
 
-def _x_axis(axis: Any, by_time: bool, options: Any) -> None:
+def _x_axis(axis: Any, by_time: bool, options: Options) -> None:
     axis.set_xlabel(f"Time ({TIME_UNITS[options.time_unit][1]})" if by_time else options.xlabel)
     axis.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     axis.set_xlim(0, None if by_time else options.max_steps)
@@ -71,13 +72,13 @@ def _x_axis(axis: Any, by_time: bool, options: Any) -> None:
         axis.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def learning_curves(comparison: Comparison, by_time: bool, options: Any) -> Figure:
+def learning_curves(comparison: Comparison, by_time: bool, options: Options) -> Figure:
     """A panel per env: the mean over seeds, in a band of one sample standard deviation."""
-    figure, axes = _panels(len(comparison.env_ids), options.ncols, sharex=options.sharex)
+    figure, axes = panels(len(comparison.env_ids), options.ncols, sharex=options.sharex)
     unit, drawn = TIME_UNITS[options.time_unit][0], np.linspace(0, stats.GRID - 1, 1000).astype(int)
     for env_id, axis in zip(comparison.env_ids, axes, strict=True):
-        for index, experiment in enumerate(comparison.experiments):
-            if cell := comparison.cells.get((experiment.label, env_id)):
+        for index, label in enumerate(comparison.labels):
+            if cell := comparison.cells.get((label, env_id)):
                 runs = [(x.seconds / unit if by_time else x.steps, x.values) for x in cell.series]
                 grid, mean, std = (x[drawn] for x in stats.mean_curve(runs, options.rolling))
                 _band(axis, index, grid, mean, mean - std, mean + std)
@@ -89,7 +90,7 @@ def learning_curves(comparison: Comparison, by_time: bool, options: Any) -> Figu
     several = any(len(cell.runs) > 1 for cell in comparison.cells.values())
     caption = "Mean ± sample standard deviation over seeds" if several else "One seed each"
     figure.supxlabel(caption, fontsize=8, color="#555555")
-    _legend(figure, [experiment.label for experiment in comparison.experiments], options.ncols_legend)
+    _legend(figure, comparison.labels, options.ncols_legend)
     return figure
 
 
@@ -111,24 +112,24 @@ def _room_for(labels: list[str]) -> float:
     return 0.08 * max(len(line) for label in labels for line in label.split("\n"))
 
 
-def aggregate_figures(estimates: Estimates, options: Any) -> dict[str, Figure]:
+def aggregate_figures(estimates: Estimates, options: Options) -> dict[str, Figure]:
     """By the suffix of their file names."""
     labels, made = list(estimates.aggregates), {}
-    score = "Human-normalised score" if options.normalization == "atari" else "Normalised score"
-    made["_aggregate"], axes = _panels(4, 4, (2 + _room_for(labels) / 4, 1 + 0.4 * len(labels)), sharey=True)
+    score = "Human-normalised score" if options.score_normalization_method == "atari" else "Normalised score"
+    made["_aggregate"], axes = panels(4, 4, (2 + _room_for(labels) / 4, 1 + 0.4 * len(labels)), sharey=True)
     for name, axis in zip(stats.AGGREGATES, axes, strict=True):
         _intervals(axis, {label: estimates.aggregates[label][name] for label in labels}, list(range(len(labels))))
         axis.set_title(name)
     made["_aggregate"].supxlabel(score, fontsize=10)
 
-    made["_performance_profile"], (axis,) = _panels(1, 1, (5, 3.4))
+    made["_performance_profile"], (axis,) = panels(1, 1, (5, 3.4))
     for index, label in enumerate(labels):
         _band(axis, index, estimates.thresholds, *estimates.profiles[label])
     axis.set(xlabel=f"{score} (τ)", ylabel="Share of runs above τ", ylim=(-0.02, 1.02))
     _legend(made["_performance_profile"], labels, options.ncols_legend)
 
     for suffix, by_time in (("_sample_efficiency", False), ("_sample_walltime_efficiency", True)):
-        made[suffix], (axis,) = _panels(1, 1, (5, 3.4))
+        made[suffix], (axis,) = panels(1, 1, (5, 3.4))
         for index, label in enumerate(labels):
             x = estimates.seconds[label] / TIME_UNITS[options.time_unit][0] if by_time else estimates.steps[label]
             _band(axis, index, x, *estimates.efficiency[label])
@@ -138,7 +139,7 @@ def aggregate_figures(estimates: Estimates, options: Any) -> dict[str, Figure]:
 
     if estimates.improvement:
         rows = {f"{a}\nover {b}": interval for (a, b), interval in estimates.improvement.items()}
-        figure, (axis,) = _panels(1, 1, (3.5 + _room_for(list(rows)), 0.8 + 0.6 * len(rows)))
+        figure, (axis,) = panels(1, 1, (3.5 + _room_for(list(rows)), 0.8 + 0.6 * len(rows)))
         _intervals(axis, rows, [labels.index(a) for a, _ in estimates.improvement])
         axis.axvline(0.5, color="grey", linestyle=":")
         axis.set(xlabel="Probability of improvement", xlim=(-0.02, 1.02), xticks=np.linspace(0, 1, 5))

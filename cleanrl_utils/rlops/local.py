@@ -11,11 +11,12 @@ import numpy as np
 
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops import events, results_csv
-from cleanrl_utils.rlops.model import Run, Series, UnreadableError, flatten, literal
+from cleanrl_utils.rlops.model import LoggedRun, Series, flatten, literal
 from cleanrl_utils.storage import run_folder
+from cleanrl_utils.storage.event_records import UnreadableError
 
 
-def find_runs(roots: list[Path], notes: list[str]) -> list[Run]:
+def find_runs(roots: list[Path], notes: list[str]) -> list[LoggedRun]:
     """Every run under `roots`. Those too damaged to tell which experiment they belong to are named in `notes`."""
     runs, seen = [], set()
     for root in roots:
@@ -38,7 +39,7 @@ def find_runs(roots: list[Path], notes: list[str]) -> list[Run]:
     return runs
 
 
-def _read_folder(folder: Path) -> Run:
+def _read_folder(folder: Path) -> LoggedRun:
     if (folder / ".lock").exists() or ((folder / "config.json").exists() and any(folder.glob("*.py"))):
         return _own_run(folder)
     for event in events.opening_events(folder):
@@ -90,7 +91,7 @@ def _own_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _own_run(folder: Path) -> Run:
+def _own_run(folder: Path) -> LoggedRun:
     config = _own_config(folder)
     result = {}
     if (folder / "result.json").exists():
@@ -111,7 +112,7 @@ def _own_run(folder: Path) -> Run:
     scripts = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
     stamp = folder.resolve().name.rpartition("__")[2]
     resumed = ", ".join(map(str, config["resumed_at"]))
-    return Run(
+    return LoggedRun(
         name=folder.resolve().name,
         config={**flatten(config["args"]), **{key: config[key] for key in ("backend", "device") if key in config}},
         load=load,
@@ -124,7 +125,7 @@ def _own_run(folder: Path) -> Run:
     )
 
 
-def _foreign_run(folder: Path, config: dict) -> Run:
+def _foreign_run(folder: Path, config: dict) -> LoggedRun:
     def load(metric: str, xaxis: str) -> Series:
         series, last_step = _series(folder, metric, xaxis)
         total = config.get("total_timesteps")
@@ -136,5 +137,5 @@ def _foreign_run(folder: Path, config: dict) -> Run:
         return series
 
     created = next((event.wall_time for event in events.opening_events(folder)), 0.0)
-    run = Run(name=str(folder), config=config, load=load, created=created)
+    run = LoggedRun(name=str(folder), config=config, load=load, created=created)
     return run

@@ -1,7 +1,7 @@
 """What rlops passes around: runs from any source, the filters that choose them, and the chosen series."""
 
 import ast
-import re
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,8 @@ import numpy as np
 
 DEFAULT_METRIC = "charts/episodic_return"
 DEFAULT_WINDOW = 100  # points in a score, as in published tables
-_NO_SUCH_KEY = "(no such key)"
+NO_SUCH_KEY = "(no such key)"
+RENAMED = {"checkpoint_path": "init_from", "save_interval": "checkpoint_interval"}  # flags in older runs
 _LAST_QUARTER = 0.75  # of a run's steps: where a score's points may begin, unless the user sets the window
 
 
@@ -65,12 +66,8 @@ class Series:
         return float(np.average(self.values[rows], weights=weights))
 
 
-class UnreadableError(Exception):
-    """Why a run gives no series, worded to follow the run's name."""
-
-
-@dataclass
-class Run:
+@dataclass(eq=False)
+class LoggedRun:
     name: str
     config: dict[str, Any]  # flat; a nested key is `outer.inner`
     load: Callable[[str, str], Series]  # (metric, x axis) -> series, or UnreadableError
@@ -83,9 +80,15 @@ class Run:
     notes: list[str] = field(default_factory=list)
     wandb_id: str | None = None
 
-    def _setting(self, key: str) -> Any:
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """The config, under today's names."""
+        return {RENAMED.get(key, key): value for key, value in self.config.items()}
+
+    def setting(self, key: str) -> Any:
         """The value under a key with dashes or underscores."""
-        return self.config.get(key, self.config.get(key.replace("-", "_"), _NO_SUCH_KEY))
+        name = key if key in self.config else key.replace("-", "_")
+        return self.settings.get(RENAMED.get(name, name), NO_SUCH_KEY)
 
 
 @dataclass
@@ -105,25 +108,28 @@ class Experiment:
     user: str | None = None
     config: dict[str, list[str]] = field(default_factory=dict)  # key -> the values allowed
     group: dict[str, Any] = field(default_factory=dict)  # key -> this group's value, under --group-by
+    candidates: list[LoggedRun] = field(default_factory=list)  # all that its source holds
 
-    def matches(self, run: Run) -> bool:
+    def matches(self, run: LoggedRun) -> bool:
         """Whether the run belongs to this experiment, on whatever env."""
         return (
             str(run.config.get(self.name_key)) == self.name
             and set(self.tags) <= set(run.tags)
             and self.user in (None, run.user)
-            and all(run._setting(key) == value for key, value in self.group.items())
-            and all(
-                any(run._setting(key) in (text, literal(text)) for text in texts) for key, texts in self.config.items()
-            )
+            and all(run.setting(key) == value for key, value in self.group.items())
+            and all(any(run.setting(key) in (x, literal(x)) for x in texts) for key, texts in self.config.items())
         )
+
+    def runs(self) -> list[LoggedRun]:
+        return list(filter(self.matches, self.candidates))
 
 
 @dataclass
 class Cell:
     """The runs of one experiment on one env, one per seed."""
 
-    runs: list[Run]
+    experiment: Experiment
+    runs: list[LoggedRun]
     series: list[Series]
     env_id: str  # as these runs spell it
 
@@ -134,6 +140,10 @@ class Comparison:
     env_ids: list[str]
     cells: dict[tuple[str, str], Cell]  # by (label, env id); absent where there are no runs
     notes: list[str]
+
+    @property
+    def labels(self) -> list[str]:
+        return [experiment.label for experiment in self.experiments]
 
     def scores(self, label: str, env_id: str, window: int | None = None) -> np.ndarray:
         return np.array([series.score(window) for series in self.cells[label, env_id].series])
@@ -152,8 +162,3 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in config.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
     return flat
-
-
-def folder_spelling(env_id: object) -> str:
-    """An id as it appears in a folder's name, which is all that some sources record."""
-    return re.sub(r"[/:]", "-", str(env_id))

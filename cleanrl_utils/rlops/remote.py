@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from cleanrl_utils import machine, storage
-from cleanrl_utils.errors import UserError, require, require_extra
-from cleanrl_utils.rlops.model import Comparison, Experiment, Run, Series, UnreadableError, flatten
+from cleanrl_utils.errors import UserError, require_extra
+from cleanrl_utils.rlops import selection
+from cleanrl_utils.rlops.model import Comparison, Experiment, LoggedRun, Series, flatten
+from cleanrl_utils.storage.event_records import UnreadableError
 
 
 @contextmanager
@@ -34,11 +36,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]
 
 
-def _cache(experiment: Experiment) -> Path:
-    return machine.cache_dir("wandb") / _digest(experiment.entity, experiment.project)
-
-
-def _as_run(about: dict[str, Any], cache: Path, source: Any = None) -> Run:
+def _as_run(about: dict[str, Any], cache: Path, source: Any = None) -> LoggedRun:
     def load(metric: str, xaxis: str) -> Series:
         path, history = cache / f"{_digest(about['id'], metric, xaxis)}.npz", None
         with suppress(UserError):  # a missing or damaged entry is fetched again
@@ -53,12 +51,12 @@ def _as_run(about: dict[str, Any], cache: Path, source: Any = None) -> Run:
                 rows = [[_number(row.get(key)) for key in keys] for row in source.scan_history(keys, page_size=10_000)]
             history = np.reshape(rows, (-1, 3))
             storage.save_tree(path, {"about": about, "history": history})
-        if not np.isfinite(history[:, [0, 2]]).all(1).any():
-            raise UnreadableError(f"has no {metric} against {xaxis}")
         steps, seconds, values = history[np.isfinite(history[:, [0, 2]]).all(1)].T
+        if not len(steps):
+            raise UnreadableError(f"has no {metric} against {xaxis}")
         return _last_attempt(steps, seconds, values, max(about["runtime"], seconds.max()))
 
-    return Run(
+    return LoggedRun(
         name=about["name"],
         config=flatten(about["config"]),
         load=load,
@@ -84,9 +82,9 @@ def _number(value: object) -> float:
     return float(value) if isinstance(value, int | float) else np.nan  # W&B sends NaN as the string "NaN"
 
 
-def find_runs(experiment: Experiment, env_ids: list[str], offline: bool) -> list[Run]:
-    """The project's runs of this name on these envs. Tags and settings are filtered later, as for local runs."""
-    cache = _cache(experiment)
+def find_runs(experiment: Experiment, offline: bool) -> list[LoggedRun]:
+    """The project's runs of this name on its envs. Tags and settings are filtered later, as for local runs."""
+    cache = machine.cache_dir("wandb") / _digest(experiment.entity, experiment.project)
     if offline:
         return [_as_run(json.loads(path.read_bytes()), cache) for path in sorted(cache.glob("*.json"))]
     runs, path = [], f"{experiment.entity}/{experiment.project}"
@@ -95,6 +93,7 @@ def find_runs(experiment: Experiment, env_ids: list[str], offline: bool) -> list
 
         cache.mkdir(parents=True, exist_ok=True)
         name_key, env_key = (key.replace(".", ".value.", 1) for key in (experiment.name_key, experiment.env_key))
+        env_ids = [name for env_id in experiment.env_ids for name in selection.spellings(env_id)]
         filters = {"$and": [{f"config.{name_key}": experiment.name}, {f"config.{env_key}": {"$in": env_ids}}]}
         for source in wandb.Api().runs(path, filters=filters, lazy=False):  # fetches further pages as it is iterated
             about = {
@@ -118,7 +117,6 @@ def save_report(comparison: Comparison) -> str:
     import wandb_workspaces.reports.v2 as reports
 
     last = comparison.experiments[-1]
-    require(all(x.project for x in comparison.experiments), "--report needs every experiment to come from W&B")
     with _service("saving the report"):
         grids = []
         for env_id in comparison.env_ids:

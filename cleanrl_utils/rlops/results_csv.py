@@ -11,9 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from cleanrl_utils.errors import UserError, require
-from cleanrl_utils.rlops.model import DEFAULT_METRIC, DEFAULT_WINDOW, Comparison, Run, Series, UnreadableError
+from cleanrl_utils.rlops.model import DEFAULT_METRIC, DEFAULT_WINDOW, Comparison, LoggedRun, Series
 from cleanrl_utils.storage import spreadsheet
+from cleanrl_utils.storage.event_records import UnreadableError
 
+Entries = dict[tuple[str, str], tuple[LoggedRun, Series | UnreadableError]]  # by run name and metric
 COLUMNS = ["run", "metric", "step", "seconds", "value", "points", "about"]
 NUMBERS = COLUMNS[2:6]
 ABOUT = ("config", "tags", "user", "finished", "created", "script", "result", "notes")
@@ -21,7 +23,7 @@ BINS = 100  # rows for all that comes before the exact points
 _RESULT_KEYS = {DEFAULT_METRIC: ("train_return", 100), "eval/episodic_return": ("eval_return", 1)}  # and their windows
 
 
-def _rows(run: Run, series: Series, metric: str, window: int) -> list[list[object]]:
+def _rows(run: LoggedRun, series: Series, metric: str, window: int) -> list[list[object]]:
     total = len(series.values)
     if series.counts is None:
         head = max(0, total - window)
@@ -47,60 +49,55 @@ def write(comparison: Comparison, folder: Path, window: int | None) -> None:
     """Add the compared runs to the files in `folder`. Other runs and metrics already in those files are kept."""
     folder.mkdir(parents=True, exist_ok=True)
     exact = max(window or 0, DEFAULT_WINDOW)
-    for experiment in comparison.experiments:
-        for env_id in comparison.env_ids:
-            if cell := comparison.cells.get((experiment.label, env_id)):
-                path = folder / (re.sub(r"[^\w.-]", "-", f"{experiment.name}__{cell.env_id}") + ".csv")
-                kept = _read(path) if path.exists() else {}
-                require(kept or not path.exists(), f"{path} holds no runs, and would be overwritten; move it away")
-                for run, series in zip(cell.runs, cell.series, strict=True):
-                    kept[run.name, experiment.metric] = run, series
-                rows = []
-                for (name, metric), (run, entry) in kept.items():
-                    if isinstance(entry, UnreadableError):
-                        raise UserError(f"{name} {entry}; restore or remove its rows")
-                    rows += _rows(run, entry, metric, exact)
-                spreadsheet.write_rows(path, [COLUMNS, *rows])
+    for cell in comparison.cells.values():
+        path = folder / (re.sub(r"[^\w.-]", "-", f"{cell.experiment.name}__{cell.env_id}") + ".csv")
+        kept = read_entries(path) if path.exists() else {}
+        require(kept or not path.exists(), f"{path} holds no runs, and would be overwritten; move it away")
+        for run, series in zip(cell.runs, cell.series, strict=True):
+            kept[run.name, cell.experiment.metric] = run, series
+        rows = []
+        for (name, metric), (run, entry) in kept.items():
+            if isinstance(entry, UnreadableError):
+                raise UserError(f"{name} {entry}; restore or remove its rows")
+            rows += _rows(run, entry, metric, exact)
+        spreadsheet.write_rows(path, [COLUMNS, *rows])
 
 
-def read(path: Path) -> list[Run]:
+def read(path: Path) -> list[LoggedRun]:
     """The runs in a file. A CSV with other columns has none, and only its opening is read."""
-    return list({name: run for (name, _), (run, _) in _read(path).items()}.values())
+    return list({name: run for (name, _), (run, _) in read_entries(path).items()}.values())
 
 
-def _names(cells: list[str]) -> list[str]:
-    return [cell.lower() for cell in cells]
-
-
-def _is_header(cells: list[str]) -> bool:
-    return set(COLUMNS) <= set(_names(cells))
+def _missing(cells: list[str]) -> list[str]:
+    """The columns that this row does not name."""
+    names = {cell.lower() for cell in cells}
+    return [column for column in COLUMNS if column not in names]
 
 
 def _is_ours(cells: list[str]) -> bool:
     """The header, less one column at most, or a run's first row, by which a file is known under any header."""
-    return len(set(COLUMNS) - set(_names(cells))) <= 1 or any(cell.startswith('{"config": ') for cell in cells)
+    return len(_missing(cells)) <= 1 or any(cell.startswith('{"config": ') for cell in cells)
 
 
 def _body(path: Path) -> list[tuple[int, dict[str, str]]]:
     """Each row below the header: its line, and its cells by column."""
-    if not spreadsheet._delimiter(path, _is_ours):
+    if not spreadsheet.find_delimiter(path, _is_ours):
         return []
     rows = spreadsheet.read_rows(path, _is_ours)
     top = next(i for i, (_, cells) in enumerate(rows) if _is_ours(cells))
-    if not _is_header(rows[top][1]):
-        present = {name for _, cells in rows[: top + 1] for name in _names(cells)}
-        missing = ", ".join(name for name in COLUMNS if name not in present)
+    if _missing(rows[top][1]):
+        missing = ", ".join(_missing([cell for _, cells in rows[: top + 1] for cell in cells]))
         raise UserError(f"{path} has no column named {missing}; restore the header {','.join(COLUMNS)}")
-    header = _names(rows[top][1])
+    header = [cell.lower() for cell in rows[top][1]]
     body = []
     for line, cells in rows[top + 1 :]:
-        if not _is_header(cells):
+        if _missing(cells):  # it is not the header again
             require(not any(cells[len(header) :]), f"{path}, line {line} has more cells than the header")
             body.append((line, dict.fromkeys(COLUMNS, "") | dict(zip(header, cells, strict=False))))
     return body
 
 
-def _signs_of_editing(run: Run, metric: str, series: Series, numbers: np.ndarray) -> list[str]:
+def _signs_of_editing(run: LoggedRun, metric: str, series: Series, numbers: np.ndarray) -> list[str]:
     """What suggests missing or doubled rows, in a file that does not record how many it had."""
     signs = []
     thinned = numbers[:, 3].max() > 1
@@ -115,7 +112,7 @@ def _signs_of_editing(run: Run, metric: str, series: Series, numbers: np.ndarray
     return signs
 
 
-def _series(path: Path, run: Run, metric: str, about: dict, numbers: np.ndarray) -> Series | UnreadableError:
+def _series(path: Path, run: LoggedRun, metric: str, about: dict, numbers: np.ndarray) -> Series | UnreadableError:
     steps, seconds, values, counts = numbers.T
     notes = list(about.get("series_notes", []))
     series = Series(steps, seconds, values, float(about["runtime"]), counts.astype(int), notes)
@@ -128,8 +125,7 @@ def _series(path: Path, run: Run, metric: str, about: dict, numbers: np.ndarray)
     return series
 
 
-def _read(path: Path) -> dict[tuple[str, str], tuple[Run, Series | UnreadableError]]:
-    """By run name and metric."""
+def read_entries(path: Path) -> Entries:
     body = _body(path)
     places = [(f"{path}, line {line}, column {name!r}", row[name]) for line, row in body for name in NUMBERS]
     numbers = np.reshape(spreadsheet.parse_numbers(places), (-1, len(NUMBERS)))
@@ -138,7 +134,7 @@ def _read(path: Path) -> dict[tuple[str, str], tuple[Run, Series | UnreadableErr
         require(numbers[i, 3] >= 1 and numbers[i, 3] % 1 == 0, f"{path}, line {line}: points must be a whole number")
         groups.setdefault((spreadsheet.from_text(row["run"]), spreadsheet.from_text(row["metric"])), []).append(i)
 
-    found: dict[tuple[str, str], tuple[Run, Series | UnreadableError]] = {}
+    found: Entries = {}
     for (name, metric), members in groups.items():
 
         def load(metric: str, xaxis: str, name: str = name) -> Series:
@@ -154,7 +150,7 @@ def _read(path: Path) -> dict[tuple[str, str], tuple[Run, Series | UnreadableErr
         require(len(cells) == 1, f"{place} has {len(cells)} `about` cells; remove its doubled rows")
         try:
             about = json.loads(cells[0])
-            run = Run(name=name, load=load, **{key: about[key] for key in ABOUT})
+            run = LoggedRun(name=name, load=load, **{key: about[key] for key in ABOUT})
             found[name, metric] = run, _series(path, run, metric, about, numbers[members])
         except (ValueError, TypeError, KeyError, AttributeError):
             raise UserError(f"{place} needs one intact `about` cell") from None

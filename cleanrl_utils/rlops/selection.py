@@ -3,22 +3,22 @@
 import json
 import re
 from collections import Counter
-from dataclasses import dataclass
 
 from cleanrl_utils import cli, hns
 from cleanrl_utils.errors import UserError
-from cleanrl_utils.rlops.model import Cell, Comparison, Experiment, Run, Series, UnreadableError, folder_spelling
+from cleanrl_utils.rlops.model import Cell, Comparison, Experiment, LoggedRun, Series
+from cleanrl_utils.rlops.options import Options
+from cleanrl_utils.storage.event_records import UnreadableError
 
 # Config keys that may differ between the seeds of one experiment.
 NOT_SETTINGS = cli.ADJUSTABLE | {"seed", "run_number", "save_model", "upload_model", "hf_entity", "device"}
 NOT_SETTINGS |= {"preset", "env_backend"}  # what these chose is recorded under other keys
+_DERIVED = {"batch_size", "minibatch_size", "num_iterations"}  # older runs record these, where other flags decide them
 
 
-@dataclass
-class Rules:
-    include_unfinished: bool = False
-    mix_settings: bool = False
-    check_empty_runs: bool = True
+def _folder_spelling(env_id: object) -> str:
+    """An id as it appears in a folder's name, which is all that some sources record."""
+    return re.sub(r"[/:]", "-", str(env_id))
 
 
 def spellings(env_id: str) -> list[str]:
@@ -28,36 +28,36 @@ def spellings(env_id: str) -> list[str]:
     return [env_id, *([env_id[:-1] + "2"] if re.fullmatch(r"\w+-v4", env_id) and not game else [])]
 
 
-def _differences(runs: list[Run]) -> dict[str, list[str]]:
+def _differences(runs: list[LoggedRun]) -> dict[str, list[str]]:
     """The settings on which the runs disagree: key -> each run's value."""
-    keys = sorted({key for run in runs for key in run.config} - NOT_SETTINGS)
-    values = {key: [json.dumps(run.config.get(key), default=str) for run in runs] for key in keys}
+    keys = {key for run in runs for key in run.settings} - NOT_SETTINGS
+    keys -= {key for key in _DERIVED for run in runs if key not in run.settings}
+    values = {key: [json.dumps(run.settings.get(key), default=str) for run in runs] for key in sorted(keys)}
     # Other programs record names and paths among their settings. Text that is unique to every run is such a name.
     foreign = len(runs) > 2 and not any(run.script for run in runs)
     labels = {key for key, texts in values.items() if len(set(texts)) == len(runs) and all(x[0] == '"' for x in texts)}
     return {key: texts for key, texts in values.items() if len(set(texts)) > 1 and not (foreign and key in labels)}
 
 
-def _same_settings(runs: list[Run], rules: Rules, notes: list[str]) -> list[Run]:
+def _same_settings(runs: list[LoggedRun], options: Options, notes: list[str]) -> list[LoggedRun]:
     """The largest group of runs with the same settings, the newest group on a tie."""
     differences = _differences(runs)
     if not differences:
         return runs
-    settings = [", ".join(f"{key}={texts[i]}" for key, texts in differences.items()) for i in range(len(runs))]
-    if rules.mix_settings:
-        notes += [
-            f"{run.name} has {own}, and is averaged with the rest" for run, own in zip(runs, settings, strict=True)
-        ]
+    settings = {run: ", ".join(f"{key}={x[i]}" for key, x in differences.items()) for i, run in enumerate(runs)}
+    if options.mix_settings:
+        notes += [f"{run.name} has {own}, and is averaged with the rest" for run, own in settings.items()]
         return runs
-    chosen = Counter(reversed(settings)).most_common(1)[0][0]
-    for run, own in zip(runs, settings, strict=True):
+    chosen = Counter(reversed(settings.values())).most_common(1)[0][0]
+    for run, own in settings.items():
         if own != chosen:
             notes.append(f"{run.name} has {own} and not {chosen}: left out (filter on it, or use --mix-settings)")
-    return [run for run, own in zip(runs, settings, strict=True) if own == chosen]
+    return [run for run in runs if settings[run] == chosen]
 
 
-def _choose(runs: list[Run], experiment: Experiment, rules: Rules, notes: list[str]) -> tuple[list[Run], list[Series]]:
-    loaded: dict[int, Series] = {}
+def _load(runs: list[LoggedRun], experiment: Experiment, options: Options, notes: list[str]) -> dict[LoggedRun, Series]:
+    """The runs that have a usable series."""
+    loaded = {}
     for run in runs:
         try:
             series = run.load(experiment.metric, experiment.xaxis)
@@ -68,21 +68,24 @@ def _choose(runs: list[Run], experiment: Experiment, rules: Rules, notes: list[s
             continue
         series.evaluations = experiment.metric.startswith("eval")
         if run.finished is False:
-            fate = "averaged with the rest" if rules.include_unfinished else "left out (--include-unfinished adds it)"
+            fate = "averaged with the rest" if options.include_unfinished else "left out (--include-unfinished adds it)"
             notes.append(f"{run.name} is unfinished, at step {series.steps[-1]:.0f}: {fate}")
-        if run.finished is not False or rules.include_unfinished:
-            loaded[id(run)] = series
-    usable = sorted((run for run in runs if id(run) in loaded), key=lambda run: run.created)
-    by_seed: dict[object, Run] = {}
-    for run in _same_settings(usable, rules, notes):
+        if run.finished is not False or options.include_unfinished:
+            loaded[run] = series
+    return loaded
+
+
+def _choose(loaded: dict[LoggedRun, Series], options: Options, notes: list[str]) -> dict[LoggedRun, Series]:
+    """One run for each seed, all of the same settings."""
+    by_seed: dict[str, LoggedRun] = {}
+    for run in _same_settings(sorted(loaded, key=lambda run: run.created), options, notes):
         seed = json.dumps(run.config["seed"]) if run.config.get("seed") is not None else run.name
         if seed in by_seed:
             notes.append(f"{by_seed[seed].name} duplicates seed {seed} of the newer {run.name}: left out")
         by_seed[seed] = run
-    kept = list(by_seed.values())
-    longest = max((loaded[id(run)].steps[-1] for run in kept), default=0)
-    for run in kept:
-        series = loaded[id(run)]
+    kept = {run: loaded[run] for run in by_seed.values()}
+    longest = max((series.steps[-1] for series in kept.values()), default=0)
+    for run, series in kept.items():
         notes += [f"{run.name} {note}" for note in (*run.notes, *series.notes)]
         if run.finished is not False and series.steps[-1] < 0.9 * longest:
             notes.append(f"{run.name} is short: it ends at step {series.steps[-1]:.0f}, and another at {longest:.0f}")
@@ -90,11 +93,13 @@ def _choose(runs: list[Run], experiment: Experiment, rules: Rules, notes: list[s
         if len(set(map(str, values))) > 1:
             listed = ", ".join(f"{run.name} ({value})" for run, value in zip(kept, values, strict=True))
             notes.append(f"the {what} differs between these runs, which are averaged: {listed}")
-    return kept, [loaded[id(run)] for run in kept]
+    if any(x.counts is not None and x.counts[x.scored(options.window)[0]].max() > 1 for x in kept.values()):
+        notes.append("the scored points reach into averaged CSV rows")
+    return kept
 
 
-def what_exists(runs: list[Run], experiment: Experiment) -> str:
-    names: dict[str, list[Run]] = {}
+def what_exists(runs: list[LoggedRun], experiment: Experiment) -> str:
+    names: dict[str, list[LoggedRun]] = {}
     for run in runs:
         names.setdefault(str(run.config.get(experiment.name_key)), []).append(run)
     lines = []
@@ -104,34 +109,35 @@ def what_exists(runs: list[Run], experiment: Experiment) -> str:
         if tags := sorted({tag for run in members for tag in run.tags}):
             facts.append(f"tags {', '.join(tags)}")
         for key in experiment.config:
-            facts.append(f"{key} {', '.join(sorted({str(run._setting(key)) for run in members}))}")
+            facts.append(f"{key} {', '.join(sorted({str(run.setting(key)) for run in members}))}")
         lines.append(f"  {name}: {'; '.join(facts)}")
     return "\n".join(["These runs exist:", *lines]) if lines else "There are no runs there at all."
 
 
-def select(experiments: list[Experiment], candidates: list[list[Run]], rules: Rules, notes: list[str]) -> Comparison:
-    """Fill each (experiment, env) cell from that experiment's `candidates`."""
-    rows = experiments[0].env_ids
-    comparison = Comparison(experiments, rows, {}, notes)
-    for experiment, runs in zip(experiments, candidates, strict=True):
-        by_env: dict[str, list[Run]] = {}
-        for run in filter(experiment.matches, runs):
-            by_env.setdefault(folder_spelling(run.config.get(experiment.env_key)), []).append(run)
-        for row, env_id in zip(rows, experiment.env_ids, strict=True):
-            used = next((name for name in spellings(env_id) if folder_spelling(name) in by_env), env_id)
+def select(experiments: list[Experiment], options: Options, notes: list[str]) -> Comparison:
+    """Fill each (experiment, env) cell from that experiment's candidates."""
+    first = experiments[0]
+    comparison = Comparison(experiments, first.env_ids, {}, notes)
+    for experiment in experiments:
+        by_env: dict[str, list[LoggedRun]] = {}
+        for run in experiment.runs():
+            by_env.setdefault(_folder_spelling(run.config.get(experiment.env_key)), []).append(run)
+        for row, env_id in zip(first.env_ids, experiment.env_ids, strict=True):
+            used = next((name for name in spellings(env_id) if _folder_spelling(name) in by_env), env_id)
             found = [f"no runs under this id, so those of {used} are used"] if used != env_id else []
-            kept, series = _choose(by_env.get(folder_spelling(used), []), experiment, rules, found)
+            kept = _choose(_load(by_env.get(_folder_spelling(used), []), experiment, options, found), options, found)
             place = f"{' '.join(experiment.label.split())} on {env_id}"
             notes += [f"{place}: {note}" for note in found]
             if kept:
-                comparison.cells[experiment.label, row] = Cell(kept, series, used)
-            elif rules.check_empty_runs:
-                reasons = "".join(f"\n  {note}" for note in found or notes) + f"\n{what_exists(runs, experiment)}"
+                comparison.cells[experiment.label, row] = Cell(experiment, list(kept), list(kept.values()), used)
+            elif options.check_empty_runs and options.env_ids:
+                reasons = "".join(f"\n  {note}" for note in found or notes)
+                reasons += f"\n{what_exists(experiment.candidates, experiment)}"
                 raise UserError(f"no usable runs for {place} (--no-check-empty-runs goes on without them).{reasons}")
             else:
                 notes.append(f"{place}: no usable runs")
     if not comparison.cells:
-        raise UserError("\n".join(["no usable runs at all.", *notes, what_exists(candidates[0], experiments[0])]))
+        raise UserError("\n".join(["no usable runs at all.", *notes, what_exists(first.candidates, first)]))
     _name_mismatches(comparison)
     return comparison
 
@@ -142,10 +148,8 @@ def _name_mismatches(comparison: Comparison) -> None:
     fullest = max(seeds.values(), key=len) - {"None"}
     for (label, env_id), own in seeds.items():
         if len(own) < len(fullest) and "None" not in own:
-            missing = ", ".join(sorted(fullest - own))
-            comparison.notes.append(
-                f"{' '.join(label.split())} on {env_id}: seeds missing beside other cells: {missing}"
-            )
+            place = f"{' '.join(label.split())} on {env_id}"
+            comparison.notes.append(f"{place}: seeds missing beside other cells: {', '.join(sorted(fullest - own))}")
     for env_id in comparison.env_ids:
         cells = {label: cell for (label, row), cell in comparison.cells.items() if row == env_id}
         backends = {label: x for label, cell in cells.items() if (x := cell.runs[0].config.get("backend"))}

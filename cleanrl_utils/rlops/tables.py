@@ -62,10 +62,9 @@ class Table:
         markdown = "".join(f"| {' | '.join(line)} |\n" for line in lines)
         if self.caption:
             markdown += f"\n{_escaped(_one_line(self.caption))}\n"
-        with storage.replacing(Path(f"{stem}.md")) as file:
-            file.write(markdown.encode())
-        with storage.replacing(Path(f"{stem}.tex")) as file:
-            file.write(self._latex().encode())
+        for kind, text in (("md", markdown), ("tex", self._latex())):
+            with storage.replacing(Path(f"{stem}.{kind}")) as file:
+                file.write(text.encode())
         rows = [[spreadsheet.as_text(name), *cells] for name, cells in self.rows.items()]
         spreadsheet.write_rows(Path(f"{stem}.csv"), [["", *map(spreadsheet.as_text, self.columns)], *rows])
 
@@ -75,23 +74,20 @@ class Table:
         titles, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows)
         opening = rf"\begin{{tabular}}{{l{'r' * len(self.columns)}}}"
         comment = f"% {_one_line(self.caption or self.title)}"
-        return "\n".join(
-            [comment, opening, r"\toprule", titles, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""]
-        )
+        lines = [comment, opening, r"\toprule", titles, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+        return "\n".join(lines) + "\n"
 
 
-def _write_numbers(comparison: Comparison, window: int | None, path: Path) -> None:
+def write_numbers(comparison: Comparison, window: int | None, path: Path) -> None:
     """A row for each cell, with a number in each column, for a program to read."""
-    groups = {experiment.label: experiment.group for experiment in comparison.experiments}
-    rows: list[list[object]] = [
-        ["experiment", *comparison.experiments[0].group, "env_id", "seeds", "mean", "std", "seconds"]
-    ]
+    keys = list(comparison.experiments[0].group)
+    rows: list[list[object]] = [["experiment", *keys, "env_id", "seeds", "mean", "std", "seconds"]]
     for (label, env_id), cell in comparison.cells.items():
         scores = comparison.scores(label, env_id, window)
         seconds = np.mean([series.runtime for series in cell.series])
-        settings = [groups[label].get(key) for key in comparison.experiments[0].group]
+        settings = [cell.experiment.group.get(key) for key in keys]
         rows.append([label, *settings, env_id, len(scores), scores.mean(), scores.std(), seconds])
-    spreadsheet.write_rows(path, ([spreadsheet.as_text(x) if isinstance(x, str) else x for x in row] for row in rows))
+    spreadsheet.write_rows(path, (map(spreadsheet.as_text, row) for row in rows))
 
 
 def per_env(comparison: Comparison, title: str, value: Callable[[Series], float]) -> Table:
@@ -102,9 +98,8 @@ def per_env(comparison: Comparison, title: str, value: Callable[[Series], float]
         values = [value(series) for series in cell.series] if cell else []
         return f"{np.mean(values):.2f} ± {np.std(values):.2f} (n={len(values)})" if values else ""
 
-    labels = [experiment.label for experiment in comparison.experiments]
-    rows = {env_id: [text(label, env_id) for label in labels] for env_id in comparison.env_ids}
-    return Table(title, labels, rows, f"{title}: mean ± population standard deviation over n seeds.")
+    rows = {env_id: [text(label, env_id) for label in comparison.labels] for env_id in comparison.env_ids}
+    return Table(title, comparison.labels, rows, f"{title}: mean ± population standard deviation over n seeds.")
 
 
 def _averaged(metric: str, runs: list[Series], window: int | None) -> str:
@@ -119,11 +114,10 @@ def _averaged(metric: str, runs: list[Series], window: int | None) -> str:
     return f"the mean of its last {count} points of {metric}{reach}"
 
 
-def _scores(comparison: Comparison, window: int | None) -> Table:
-    metrics = {experiment.label: experiment.metric for experiment in comparison.experiments}
+def score_table(comparison: Comparison, window: int | None) -> Table:
     by_metric: dict[str, list[Series]] = {}
-    for (label, _), cell in comparison.cells.items():
-        by_metric.setdefault(metrics[label], []).extend(cell.series)
+    for cell in comparison.cells.values():
+        by_metric.setdefault(cell.experiment.metric, []).extend(cell.series)
     table = per_env(comparison, "Scores", lambda series: series.score(window))
     meaning = ", or ".join(_averaged(metric, runs, window) for metric, runs in by_metric.items())
     table.caption += f" A run's score is {meaning}."
@@ -149,7 +143,6 @@ def aggregate_tables(estimates: Estimates) -> dict[str, Table]:
     names = list(next(iter(estimates.aggregates.values())))
     tables = {"_aggregate": Table("Normalised score [95% interval]", names, rows)}
     if rows := {f"{a} over {b}": [text(interval)] for (a, b), interval in estimates.improvement.items()}:
-        tables["_probability_of_improvement"] = Table(
-            "Probability of improvement [95% interval]", ["Probability"], rows
-        )
+        title = "Probability of improvement [95% interval]"
+        tables["_probability_of_improvement"] = Table(title, ["Probability"], rows)
     return tables

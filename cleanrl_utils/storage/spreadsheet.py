@@ -16,9 +16,9 @@ FORMULA = ("=", "+", "-", "@", "\t", "\r")
 _OPENING = 1 << 15  # bytes; a table's header is expected within them
 
 
-def as_text(name: str) -> str:
-    """A name that a spreadsheet would take for a formula, behind the apostrophe that stops it."""
-    return f"'{name}" if name.lstrip("'").startswith(FORMULA) else name
+def as_text(cell: object) -> object:
+    """Text that a spreadsheet would take for a formula, behind the apostrophe that stops it."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip("'").startswith(FORMULA) else cell
 
 
 def from_text(cell: str) -> str:
@@ -32,15 +32,6 @@ def write_rows(path: Path, rows: Iterable[Iterable[object]]) -> None:
         file.write(text.getvalue().encode())
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
 def _read_text(path: Path, size: int = -1) -> str:
     try:
         with path.open("rb") as file:
@@ -49,7 +40,12 @@ def _read_text(path: Path, size: int = -1) -> str:
         raise UserError(f"cannot read {path} ({error.strerror})") from None
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UserError(f"{path} is a workbook; save it as CSV")
-    return _decode(data)
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16", errors="replace")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
 
 
 def _split(path: Path, text: str, delimiter: str) -> list[Row]:
@@ -61,7 +57,7 @@ def _split(path: Path, text: str, delimiter: str) -> list[Row]:
     return [(line, cells) for line, cells in rows if any(cells)]
 
 
-def _delimiter(path: Path, is_known: Callable[[list[str]], bool]) -> str | None:
+def find_delimiter(path: Path, is_known: Callable[[list[str]], bool]) -> str | None:
     """The one under which the caller recognises most of the opening rows. None if it recognises none at all."""
     opening = _read_text(path, _OPENING)
     known = {x: sum(is_known(cells) for _, cells in _split(path, opening, x)) for x in ",;\t|"}
@@ -70,20 +66,16 @@ def _delimiter(path: Path, is_known: Callable[[list[str]], bool]) -> str | None:
 
 def read_rows(path: Path, is_known: Callable[[list[str]], bool]) -> list[Row]:
     """The rows that are not empty, split at the delimiter that gives the most rows that the caller recognises."""
-    return _split(path, _read_text(path), _delimiter(path, is_known) or ",")
+    return _split(path, _read_text(path), find_delimiter(path, is_known) or ",")
 
 
 def parse_numbers(cells: list[tuple[str, str]]) -> list[float]:
     """Read (place, text) pairs that share one decimal mark, a point or a comma. An ambiguous table is refused."""
     texts = [re.sub(r"[\s'’]", "", text).replace("−", "-") for _, text in cells]
-
-    def pattern(mark: str, group: str) -> re.Pattern[str]:
-        return re.compile(rf"[+-]?(?=.*\d)(\d*|[1-9]\d{{0,2}}(\{group}\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?")
-
     readings, misfits = [], []
     for mark, group in (".,", ",."):
-        fits = pattern(mark, group).fullmatch
-        misfits.append([cell for cell, text in zip(cells, texts, strict=True) if not fits(text)])
+        number = re.compile(rf"[+-]?(?=.*\d)(\d*|[1-9]\d{{0,2}}(\{group}\d{{3}})+)(\{mark}\d*)?([eE][+-]?\d+)?")
+        misfits.append([cell for cell, text in zip(cells, texts, strict=True) if not number.fullmatch(text)])
         if not misfits[-1]:
             readings.append([float(text.replace(group, "").replace(mark, ".")) for text in texts])
     if not readings:

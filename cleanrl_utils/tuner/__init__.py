@@ -3,6 +3,6 @@
 from cleanrl_utils.errors import importing
 
 with importing("tune"):
-    from cleanrl_utils.tuner._tuner import Tuner
+    from cleanrl_utils.tuner.search import Tuner
 
 __all__ = ["Tuner"]

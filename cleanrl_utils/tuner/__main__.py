@@ -14,12 +14,12 @@ from typing import Literal
 
 import optuna
 
-from cleanrl_utils import cli
-from cleanrl_utils.benchmark import flag_grid, jobs
+from cleanrl_utils import cli, flag_grid
+from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.errors import require, short_errors
 from cleanrl_utils.machine import console
 from cleanrl_utils.rlops.model import DEFAULT_METRIC, literal
-from cleanrl_utils.tuner import Tuner, _space
+from cleanrl_utils.tuner import Tuner, search_space
 
 
 @dataclass
@@ -62,7 +62,7 @@ def study_name(args: Args, command: tuple[str, ...], scales: object) -> str:
     """The same wherever the study is the same, whatever the budget and the workers."""
     script = next((Path(word).stem for word in command if word.endswith(".py")), "study")
     objective = args.metric, args.metric_last_n_average_window, args.direction, args.aggregation_type, args.time_to
-    digest = jobs._digest([*command[1:], *sorted(args.space), str((scales, args.num_seeds, objective))])
+    digest = jobs.digest([*command[1:], *sorted(args.space), str((scales, args.num_seeds, objective))])
     return f"{re.sub(r'[^A-Za-z0-9]', '_', script)[:80]}-{digest[:8]}"
 
 
@@ -76,7 +76,7 @@ def main(argv: list[str]) -> None:
         list(command),
         args.metric,
         scales,
-        _space.parse(args.space, _space.script_flags(command, next(iter(scales)))),
+        search_space.parse(args.space, search_space.script_flags(command, next(iter(scales)))),
         args.direction,
         args.aggregation_type,
         args.metric_last_n_average_window,

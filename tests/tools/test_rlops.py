@@ -17,13 +17,15 @@ from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
 from cleanrl_utils.rlops import events, options
 
+FEW_REPS = ["--rc.sample-efficiency-num-bootstrap-reps", "50", "--rc.interval-estimates-num-bootstrap-reps", "50"]
+
 
 def test_the_grouped_form_writes_every_output(runs, capsys):
     for seed, last in ((1, 10), (2, 20), (3, 60)):
         own_run(runs, "a", "Hopper-v4", seed, [-999] * 50 + [last] * 100)
         own_run(runs, "b", "Hopper-v4", seed, [seed] * 150, tags=["pr-1"])
     line = "--filters '?metric=charts/episodic_return' 'a?cl=First' 'b?tag=pr-1' --output-filename out/x --rliable"
-    assert rlops.main(shlex.split(line)) == 0
+    assert rlops.main([*shlex.split(line), *FEW_REPS]) == 0
     assert table("out/x.csv") == [
         ["", "First", "b ({'tag': ['pr-1']})"],
         ["Hopper-v4", "30.00 ± 21.60 (n=3)", "2.00 ± 0.82 (n=3)"],  # sqrt(1400 / 3) and sqrt(2 / 3)
@@ -71,7 +73,30 @@ def test_published_commands_parse():
     parsed, (first, second) = options.parse(shlex.split(grouped))
     assert first.label == "openrlbenchmark/cleanrl/ddpg_continuous_action ({'tag': ['pr-371']})"
     assert (second.label, second.env_ids, second.config) == ("SB3\nDDPG", ["Hopper-v3"], {"a.b": ["1"]})
-    assert (parsed.check_empty_runs, parsed.ncols, parsed.time_unit, parsed.interval_reps) == (False, 3, "h", 50000)
+    assert (parsed.check_empty_runs, parsed.ncols, parsed.time_unit) == (False, 3, "h")
+    assert parsed.interval_estimates_num_bootstrap_reps == 50000
+
+
+def test_flags_repeat_and_take_every_spelling():
+    line = "--runs-dir x y --filters a --runs_dir=z --pc.sharex --pc.no-sharex --rolling 1e3"
+    parsed, _ = options.parse(line.split())
+    assert parsed.roots == [Path("x"), Path("y"), Path("z")]
+    assert not parsed.sharex
+    assert parsed.rolling == 1000
+
+
+def test_older_runs_are_seeds_of_the_same_experiment(runs):
+    own_run(runs, "a", "E-v0", 1, [1], checkpoint_path="first", save_interval=5, batch_size=64, num_iterations=3)
+    own_run(runs, "a", "E-v0", 2, [2], init_from="first", checkpoint_interval=5)
+    for query in ("init_from=first", "checkpoint-path=first"):
+        assert compare(f"--filters a?{query}&cl=a") == ({("a", "E-v0"): [1, 2]}, "")
+    assert compare("--filters a --group-by save-interval")[0] == {("save_interval=5", "E-v0"): [1, 2]}
+
+
+def test_a_batch_size_that_all_runs_record_is_a_setting(runs):
+    own_run(runs, "a", "E-v0", 1, [1], batch_size=64)
+    own_run(runs, "a", "E-v0", 2, [2], batch_size=32, stamp=2)
+    assert compare("--filters a")[0] == {("a", "E-v0"): [2]}
 
 
 def test_runs_are_selected_by_config_and_by_every_tag(runs):
@@ -171,6 +196,7 @@ def test_a_restarted_foreign_run_counts_each_step_once(runs):
     assert (series.values.tolist(), last_step) == ([1, 1, 2, 2, 2], 50) and "2 event files" in series.notes[0]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_result_files_give_the_same_scores_also_after_a_spreadsheet(runs):
     rng = np.random.default_rng(0)
     for seed in (1, 2):
@@ -187,6 +213,7 @@ def test_result_files_give_the_same_scores_also_after_a_spreadsheet(runs):
     assert compare(line)[0]["a", "dm_control/x-y-v0"] == expected
 
 
+@pytest.mark.slow
 def test_the_committed_results_are_readable():
     scores, notes = compare(
         f"--filters rpo_continuous_action --runs-dir {shlex.quote(str(ROOT / 'benchmark/results'))}"
@@ -194,6 +221,7 @@ def test_the_committed_results_are_readable():
     assert len(scores["rpo_continuous_action", "dm_control/walker-run-v0"]) == 3 and "damaged" not in notes
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_sample_efficiency_starts_at_the_first_logged_point(runs, monkeypatch):
     from cleanrl_utils.rlops import aggregate
 
@@ -201,10 +229,11 @@ def test_sample_efficiency_starts_at_the_first_logged_point(runs, monkeypatch):
         own_run(runs, "a", "E-v0", seed, [seed, 9], steps=[80, 100])
     seen, estimate = [], aggregate.estimate
     monkeypatch.setattr(aggregate, "estimate", lambda *args: seen.append(estimate(*args)) or seen[-1])
-    assert rlops.main(["--filters", "a", "--rliable"]) == 0
+    assert rlops.main(["--filters", "a", "--rliable", *FEW_REPS]) == 0
     assert seen[0].steps["a"].round().tolist() == [80, 85, 90, 95, 100]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_regression_check(runs):
     for seed in (1, 2, 3):
         for name, score in (("base", 100 + seed), ("same", 99.5 + seed), ("worse", 80 + seed)):
@@ -222,6 +251,8 @@ def test_the_regression_check(runs):
         ("--filters a --runs-dir nowhere", "--runs-dir nowhere does not exist"),
         ("--filters '?we=x'", "followed by no experiment"),
         ("--filters 'a?gamma'", "key=value"),
+        ("--rliable", "give --filters"),
+        ("--filters a --env-ids", "--env-ids needs a value"),
         ("--filters a --report", "W&B"),
         ("--filters a --env-ids x --env-ids y", "once for each --filters"),
         ("--filters a --rliable --rc.score-normalization-method atari", "no human score"),

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import typing
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ from tool_helpers import compare, python_unheard, table
 
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
-from cleanrl_utils.rlops import options, tables
+from cleanrl_utils.rlops import options, results_csv, tables
 
 
 def test_a_closed_output_leaves_no_file_unwritten(runs):
@@ -25,13 +26,14 @@ def test_a_closed_output_leaves_no_file_unwritten(runs):
     ("name", "flag"),
     [("out/a__E-v0.csv", "--write-results"), *((f"out/x.{x}", "--output-filename") for x in ("md", "png", "html"))],
 )
+@pytest.mark.usefixtures("undrawn")
 def test_a_full_disk_leaves_the_earlier_file(runs, monkeypatch, name, flag):
     def fill_up(descriptor):
         if Path(name).name in os.readlink(f"/proc/self/fd/{descriptor}"):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     own_run(runs, "a", "E-v0", 1, [5])
-    rlops.results_csv.write(rlops.compare(*options.parse(["--filters", "a"])), Path("out"), None)
+    results_csv.write(rlops.compare(*options.parse(["--filters", "a"])), Path("out"), None)
     Path(name).touch()
     earlier = Path(name).read_bytes()
     own_run(runs, "a", "E-v0", 2, [6])
@@ -41,20 +43,21 @@ def test_a_full_disk_leaves_the_earlier_file(runs, monkeypatch, name, flag):
     assert Path(name).read_bytes() == earlier and not list(Path("out").glob(".*"))
 
 
-def test_every_number_has_a_limit(capsys):
-    takes_a_count = [action for action in options._parser()._actions if action.metavar == "N"]
-    assert len(takes_a_count) == 9
-    for action in takes_a_count:
-        for absurd in ("1e16", "1e999999", "nan", "0"):
-            with pytest.raises(SystemExit):
-                options.parse(["--filters", "a", action.option_strings[0], absurd])
-            assert f"{absurd} is not a whole number from 1 to " in capsys.readouterr().err
+def test_every_number_has_a_limit():
+    counts = [name for name, kind in typing.get_type_hints(options.Options).items() if kind in (int, int | None)]
+    assert len(counts) == 9
+    for name in counts:
+        for absurd in ("1e16", "1e999999", "0"):
+            with pytest.raises(UserError, match="must be from 1 to "):
+                options.parse(["--filters", "a", f"--{name}", absurd])
+    with pytest.raises(SystemExit):
+        options.parse(["--filters", "a", "--ncols", "nan"])
     sizes = ["--rc.nsubsamples", "1000", "--rc.sample-efficiency-num-bootstrap-reps"]
-    assert options.parse(["--filters", "a", *sizes, "50000"])[0].efficiency_reps == 50_000
+    assert options.parse(["--filters", "a", *sizes, "50000"])[0].sample_efficiency_num_bootstrap_reps == 50_000
     with pytest.raises(UserError, match="at most 50,000,000"):
         options.parse(["--filters", "a", *sizes, "500000"])
     with pytest.raises(UserError, match="threshold must be from 0"):
-        options.parse(["--filters", "a", "--rc.normalized-score-threshold", "inf"])
+        options.parse(["--filters", "a", "--rc.normalized-score-threshold", "1e7"])
 
 
 def test_markdown_shows_a_label_as_it_was_typed(tmp_path):
@@ -67,6 +70,7 @@ def test_markdown_shows_a_label_as_it_was_typed(tmp_path):
 
 
 @pytest.mark.parametrize("flag", ["learning-rate", "learning_rate"])
+@pytest.mark.usefixtures("undrawn")
 def test_runs_are_grouped_by_a_flag_and_written_as_latex_and_plain_numbers(runs, flag):
     for stamp, (rate, seed, score) in enumerate([(0.02, 1, 7), (1e-4, 1, -1), (1e-4, 2, -3)]):
         own_run(runs, "a", "E-v0", seed, [score], stamp=stamp, learning_rate=rate)

@@ -15,7 +15,7 @@ from tool_helpers import compare, table
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
 from cleanrl_utils.rlops import events, local, options, results_csv, tables
-from cleanrl_utils.storage import run_folder, spreadsheet
+from cleanrl_utils.storage import event_records, run_folder, spreadsheet
 
 EVALUATION, TRAINING = "eval/episodic_return", "charts/episodic_return"
 RESULTS = ROOT / "benchmark/results"
@@ -36,7 +36,7 @@ def test_a_score_comes_from_the_end_and_the_table_says_how(runs, metric, points,
     own_run(runs, "a", "E-v0", 1, range(1, points + 1), metric=metric)
     flags = ["--metric-last-n-average-window", str(window)] if window else []
     parsed, experiments = options.parse(["--filters", f"a?metric={metric}", *flags])
-    shown = tables._scores(rlops.compare(parsed, experiments), parsed.window)
+    shown = tables.score_table(rlops.compare(parsed, experiments), parsed.window)
     assert shown.rows["E-v0"] == [f"{score:.2f} ± 0.00 (n=1)"] and caption in shown.caption
 
 
@@ -49,7 +49,7 @@ def test_every_committed_curve_gives_its_runs_result():
     """result.json has the last 100 episodes. rlops takes fewer only if they reach back before the last quarter."""
     checked = 0
     for path in RESULTS.glob("*__*.csv"):
-        for (_, metric), (run, series) in results_csv._read(path).items():
+        for (_, metric), (run, series) in results_csv.read_entries(path).items():
             assert not series.notes
             series.evaluations = metric == EVALUATION
             if series.evaluations:
@@ -77,7 +77,7 @@ def test_a_log_without_its_first_part_is_named(runs):
     resumed = own_run(runs, "a", "E-v0", 2, [1, 1], steps=[500, 1000]) / "config.json"
     resumed.write_text(json.dumps(read_json(resumed) | {"resumed_at": [400]}))
     (log,) = events.event_files(own_run(runs, "a", "E-v0", 3, [1] * 100))
-    log.write_bytes(log.read_bytes()[sum(16 + len(record) for record in list(events.records(log))[:4]) :])
+    log.write_bytes(log.read_bytes()[sum(16 + len(record) for record in list(event_records.records(log))[:4]) :])
     own_run(runs, "a", "E-v0", 4, [1, 1], steps=[500, 1000])
     notes = compare("--filters a")[1]
     for seed, step in ((1, 510), (2, 500), (3, 30)):
@@ -138,7 +138,7 @@ def test_a_run_with_rows_missing_or_doubled_is_left_out_and_stays_so(result_file
 def test_edits_to_a_file_without_a_count_of_rows_are_named(tmp_path, name, start, stop, times, sign):
     path = Path(shutil.copy(RESULTS / f"{name}.csv", tmp_path))
     edit_lines(path, start, stop, times)
-    _, series = next(iter(results_csv._read(path).values()))
+    _, series = next(iter(results_csv.read_entries(path).values()))
     assert sign in series.notes[0]
 
 

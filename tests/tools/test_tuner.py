@@ -20,9 +20,9 @@ from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.benchmark import __main__ as benchmark
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops.model import Series
-from cleanrl_utils.tuner import Tuner, _report, _space
+from cleanrl_utils.tuner import Tuner, report, search_space
 from cleanrl_utils.tuner import __main__ as command_line
-from cleanrl_utils.tuner._objective import Objective
+from cleanrl_utils.tuner.objective import Objective
 
 HILL = str(ROOT / "tests/support/hill.py")
 DEFAULTS = {"x": 0.0, "gamma": 0.99, "count": 4, "sizes": [8], "anneal": True, "limit": None}
@@ -90,6 +90,14 @@ def test_a_crash_or_a_nan_fails_that_trial_alone():
     assert "it broke" in page and "not finite" in page and "&lt;b&gt;" in page and "<b>" not in page
 
 
+def test_a_value_by_hand():
+    objective = Objective("m", {"A": [0, 100], "B": [100, 200]}, "maximize", "min", 1, None)
+    series = Series(np.array([1]), np.array([1.0]), np.array([184.0]), 1)
+    assert objective.score("B", series) == pytest.approx(0.84)
+    assert objective.value({(1, "A"): 0.9, (1, "B"): 0.8, (2, "A"): 0.4, (2, "B"): 0.7}) == pytest.approx(0.6)
+
+
+@pytest.mark.slow
 def test_envs_are_normalised_and_aggregated_and_seeds_averaged():
     """The defaults score 92 and 91 on Hill-1, and twice that on Hill-2."""
     tuner = hill(listed(1.0, 2.0), {"Hill-1": [0, 100], "Hill-2": [100, 200]}, aggregation_type="min")
@@ -181,11 +189,11 @@ def test_bad_input_is_refused_before_anything_is_written(flags, extra, message):
 )
 def test_a_bad_space_is_refused(text):
     with pytest.raises(UserError, match="--space"):
-        _space.parse([text], DEFAULTS)
+        search_space.parse([text], DEFAULTS)
 
 
 def test_draws_have_the_flags_type_and_scale():
-    draw = _space.parse(["x=1..10000:log", "gamma=0.9..0.9999:near1", "count=1..1e2", "limit=1..3"], DEFAULTS)
+    draw = search_space.parse(["x=1..10000:log", "gamma=0.9..0.9999:near1", "count=1..1e2", "limit=1..3"], DEFAULTS)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))
     draws = [draw(study.ask()) for _ in range(300)]
     assert {tuple(map(type, flags.values())) for flags in draws} == {(float, float, int, int)}
@@ -202,7 +210,7 @@ def test_trial_0_is_given_only_the_defaults_that_are_parameters_within_the_space
             "total-timesteps": 5,
         }
 
-    survey = _space.survey(space)
+    survey = search_space.survey(space)
     assert survey.constants == {"total_timesteps": 5} and survey.defaults([DEFAULTS]) == {"gamma": 0.99}
     assert survey.defaults([DEFAULTS, DEFAULTS | {"gamma": 0.95}]) == {}
 
@@ -217,7 +225,7 @@ def test_one_lucky_episode_does_not_reach_a_score():
 def test_the_flag_that_matters_is_the_important_one():
     study = optuna.create_study(direction="maximize", sampler=optuna.samplers.RandomSampler(0))
     study.optimize(lambda trial: -(trial.suggest_float("x", -1, 1) ** 2) + 0 * trial.suggest_float("y", 0, 1), 80)
-    assert float(_report._importance(study).rows["x"][0]) > 0.8
+    assert float(report.importance(study).rows["x"][0]) > 0.8
 
 
 @pytest.mark.parametrize(
@@ -225,8 +233,8 @@ def test_the_flag_that_matters_is_the_important_one():
     [([5, 6, 7], "is not clearly better"), ([15, 16, 17], "beats the defaults"), ([15, math.nan, 17], "in 2 of 3")],
 )
 def test_the_verdict(winner, text):
-    retests = [_report.Retest("", None, winner), _report.Retest("", None, [4, 6, 7])]
-    assert text in _report.verdict(retests, Objective("m", {"E": None}, "maximize", "average", None, None))
+    retests = [report.Retest("", None, winner), report.Retest("", None, [4, 6, 7])]
+    assert text in report.verdict(retests, Objective("m", {"E": None}, "maximize", "average", None, None))
 
 
 @pytest.mark.slow

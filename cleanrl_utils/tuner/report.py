@@ -12,10 +12,11 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 from scipy.stats import t as student
 
-from cleanrl_utils.rlops import _page, figures, stats
+from cleanrl_utils.rlops import figures, stats
+from cleanrl_utils.rlops.report import write_page
 from cleanrl_utils.rlops.tables import Table
 from cleanrl_utils.storage import spreadsheet
-from cleanrl_utils.tuner._objective import Objective
+from cleanrl_utils.tuner.objective import Objective
 
 _FEWEST_FOR_IMPORTANCE = 5
 _OUTCOMES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
@@ -52,14 +53,10 @@ def _value(trial: FrozenTrial) -> float | None:
 
 
 def retest_table(retests: list[Retest], objective: Objective) -> Table:
-    rows = {
-        f"{x.name} (trial {x.trial.number})": [
-            _number(_value(x.trial)),
-            interval(x.usable),
-            ", ".join(map(_number, x.values)),
-        ]
-        for x in retests
-    }
+    rows = {}
+    for x in retests:
+        each = ", ".join(map(_number, x.values))
+        rows[f"{x.name} (trial {x.trial.number})"] = [_number(_value(x.trial)), interval(x.usable), each]
     columns = ["While tuning", "On fresh seeds [95% interval]", "Each fresh seed"]
     return Table(objective.title, columns, rows, "A mean leaves out seeds that failed or never reached the score.")
 
@@ -81,13 +78,12 @@ def verdict(retests: list[Retest], objective: Objective) -> str:
     return f"On fresh seeds the winner {finding} (one-sided Welch test, p = {p:.2g})."
 
 
-def _importance(study: optuna.Study) -> Table:
+def importance(study: optuna.Study) -> Table:
     complete = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
     sampled = [trial for trial in complete if trial.number > 0]
     if len(sampled) < _FEWEST_FOR_IMPORTANCE:
-        return Table(
-            "Importance", ["Share"], {}, f"This needs {_FEWEST_FOR_IMPORTANCE} complete trials after the first."
-        )
+        caption = f"This needs {_FEWEST_FOR_IMPORTANCE} complete trials after the first."
+        return Table("Importance", ["Share"], {}, caption)
     alone = optuna.create_study(direction=study.direction)  # trial 0 has only the parameters that lie in the space
     alone.add_trials(sampled)
     shares = optuna.importance.get_param_importances(alone, evaluator=optuna.importance.PedAnovaImportanceEvaluator())
@@ -100,17 +96,14 @@ def _history(trials: list[FrozenTrial], objective: Objective) -> bytes:
     numbers = [trial.number for trial in complete]
     values = np.array([trial.value for trial in complete])
     best = (np.maximum if objective.goal == "maximize" else np.minimum).accumulate(values)
-    figure, (axis,) = figures._panels(1, 1, (7, 3.5))
+    figure, (axis,) = figures.panels(1, 1, (7, 3.5))
     axis.plot(numbers, values, "o", color=figures.COLOURS[0], label="Complete")
-    axis.step(
-        [*numbers, trials[-1].number], [*best, best[-1]], where="post", color=figures.COLOURS[1], label="Best so far"
-    )
+    last = trials[-1].number
+    axis.step([*numbers, last], [*best, best[-1]], where="post", color=figures.COLOURS[1], label="Best so far")
+    on_the_axis = {"transform": axis.get_xaxis_transform(), "clip_on": False, "color": "black"}
     for state, marker in ((TrialState.PRUNED, "|"), (TrialState.FAIL, "x")):
         if others := [trial.number for trial in trials if trial.state == state]:
-            along_the_axis = {"transform": axis.get_xaxis_transform(), "clip_on": False}
-            axis.plot(
-                others, [0] * len(others), marker, color="black", label=_OUTCOMES[state].title(), **along_the_axis
-            )
+            axis.plot(others, [0] * len(others), marker, label=_OUTCOMES[state].title(), **on_the_axis)
     axis.set(xlabel="Trial", title=objective.title)
     axis.xaxis.get_major_locator().set_params(integer=True)
     figure.legend(loc="outside right center")
@@ -123,9 +116,8 @@ def _trial_rows(trials: list[FrozenTrial]) -> list[list[Any]]:
     names = list(dict.fromkeys(name for own in flags for name in own))
     rows: list[list[Any]] = [["trial", "outcome", "value", *names]]
     for trial, own in zip(trials, flags, strict=True):
-        values = [
-            " ".join(map(str, x)) if isinstance(x := own.get(name, "default"), list | tuple) else x for name in names
-        ]
+        values = [own.get(name, "default") for name in names]
+        values = [" ".join(map(str, x)) if isinstance(x, list | tuple) else x for x in values]
         rows.append([trial.number, _OUTCOMES.get(trial.state, "unfinished"), _value(trial), *values])
     return rows
 
@@ -134,14 +126,11 @@ def write(folder: Path, study: optuna.Study, objective: Objective, retests: list
     """Print the finding, and write report.html and trials.csv."""
     trials = study.trials
     rows = _trial_rows(trials)
-    cells = ([spreadsheet.as_text(x) if isinstance(x, str) else x for x in row] for row in rows)
-    spreadsheet.write_rows(folder / "trials.csv", cells)
-    listed = {
-        str(number): [str(outcome), _number(value), *map(str, rest)] for number, outcome, value, *rest in rows[1:]
-    }
-    shown = [*([retest_table(retests, objective)] if retests else []), _importance(study)]
+    spreadsheet.write_rows(folder / "trials.csv", (map(spreadsheet.as_text, row) for row in rows))
+    listed = {str(number): [outcome, _number(value), *map(str, rest)] for number, outcome, value, *rest in rows[1:]}
+    shown = [*([retest_table(retests, objective)] if retests else []), importance(study)]
     finding = verdict(retests, objective)
-    _page.write(
+    write_page(
         folder / "report.html",
         {"History": _history(trials, objective)},
         title=study.study_name,

@@ -1,5 +1,6 @@
 """An Optuna study that processes share through files. A trial belongs to whoever holds its lock."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,11 +8,14 @@ from typing import Any
 import filelock
 import numpy as np
 import optuna
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, TrialState
 
-from cleanrl_utils.errors import UserError, require
-from cleanrl_utils.tuner import _space
+from cleanrl_utils.benchmark import jobs
+from cleanrl_utils.errors import require
+from cleanrl_utils.tuner.search_space import Survey
 
 
 @dataclass
@@ -21,22 +25,19 @@ class Claim:
 
 
 class SharedStudy:
-    def __init__(self, folder: Path, storage: Any, goal: Any, pruner: Any, definition: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, storage: Any, goal: str, pruner: BasePruner, definition: dict[str, Any]) -> None:
         """`definition` is all that decides what a trial's value means. A study cannot go on under another."""
-        try:
-            for part in ("locks", "logs"):
-                (folder / part).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UserError(f"cannot write in {folder} ({error.strerror}); choose another --studies-dir") from None
+        for part in ("locks", "logs"):
+            jobs.make_folder(folder / part, "choose another --studies-dir")
         self.folder = folder
         self.turn = filelock.FileLock(folder / "locks/study")
         with self.turn:
-            self.storage = optuna.storages.get_storage(
-                storage or JournalStorage(JournalFileBackend(str(folder / "journal.log")))
-            )
+            storage = storage or JournalStorage(JournalFileBackend(str(folder / "journal.log")))
+            self.storage = optuna.storages.get_storage(storage)
             self.optuna = optuna.create_study(
                 storage=self.storage, pruner=pruner, study_name=folder.name, direction=goal, load_if_exists=True
             )
+            definition = json.loads(json.dumps(definition))  # as the storage gives it back
             earlier = self.optuna.user_attrs.get("definition", definition)
             changed = ", ".join(f"{name} was {x}" for name, x in earlier.items() if definition.get(name) != x)
             require(not changed, f"the study {folder.name} differs from this one ({changed}); choose another name")
@@ -68,7 +69,7 @@ class SharedStudy:
         return None
 
     def claim(
-        self, limit: int, sampler: Any, seed: int, survey: _space.Survey, defaults: dict[str, Any]
+        self, limit: int, sampler: BaseSampler | None, seed: int, survey: Survey, defaults: dict[str, Any]
     ) -> Claim | None:
         """An interrupted trial, or else a new one while there are fewer than `limit`. Call it with `turn` held."""
         claim = self.abandoned()

@@ -13,8 +13,7 @@ from typing import Any
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 
-from cleanrl_utils import cli
-from cleanrl_utils.benchmark import flag_grid
+from cleanrl_utils import cli, flag_grid
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops.model import literal
 
@@ -37,9 +36,7 @@ def script_flags(command: tuple[str, ...], env_id: str) -> Flags:
         return dict(printed["flags"]) | {alias: printed["flags"][name] for alias, name in printed["aliases"].items()}
     except (ValueError, LookupError, TypeError):
         said = "\n".join(done.stderr.splitlines()[-12:])
-        raise UserError(
-            f"{shlex.join(words)} failed. It must be one of the scripts, or a copy of one.\n{said}"
-        ) from None
+        raise UserError(f"{shlex.join(words)} failed. It must be one of the scripts, or a copy.\n{said}") from None
 
 
 def require_flags(names: set[str], known: Flags) -> None:

@@ -12,10 +12,9 @@ from typing import Any, TypeVar
 import filelock
 
 from cleanrl_utils.benchmark import jobs
-from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import events
-from cleanrl_utils.rlops.model import Series, UnreadableError
-from cleanrl_utils.storage import run_folder
+from cleanrl_utils.rlops.model import Series
+from cleanrl_utils.storage.event_records import UnreadableError
 
 T = TypeVar("T")
 Waiting = Generator[None, None, T]
@@ -36,6 +35,9 @@ class Progress:
     share: float  # of the run, that is done
 
 
+Enough = Callable[[Progress], bool]  # whether a run can be stopped here
+
+
 def interleave(workers: list[Iterator[None]]) -> None:
     while workers:
         for worker in list(workers):
@@ -47,11 +49,8 @@ def interleave(workers: list[Iterator[None]]) -> None:
 
 
 def _folder(job: jobs.Job) -> tuple[Path, dict[str, Any]] | None:
-    for folder in sorted(jobs._runs_dir(job).glob("*/"), reverse=True):
-        with suppress(UserError):
-            if (config := run_folder.read_config(folder, "run"))["run_key"] == job.key:
-                return folder, config
-    return None
+    own = [(folder, config) for folder, config in jobs.run_folders(job.runs_dir) if config["run_key"] == job.key]
+    return own[-1] if own else None
 
 
 def _is_training(job: jobs.Job) -> bool:
@@ -77,9 +76,7 @@ def _read(job: jobs.Job, metric: str) -> Progress:
     return Progress(series, config["total_steps"], 1.0 if finished else min(step / config["total_steps"], 0.999))
 
 
-def _watch(
-    job: jobs.Job, pool: jobs._Pool, metric: str, enough: Callable[[Progress], bool]
-) -> Waiting[Progress | None]:
+def _watch(job: jobs.Job, pool: jobs.Pool, metric: str, enough: Enough) -> Waiting[Progress | None]:
     """Until the process ends. Returns its progress if it was cut short."""
     look_at = 0.0
     while (status := pool.status(job)) is None:
@@ -93,11 +90,11 @@ def _watch(
         raise Stopped
     if status:
         log = job.log(pool.log_dir)
-        raise Failed(f"{job} ended with status {status}: {jobs._last_line(log)} ({log})")
+        raise Failed(f"{job} ended with status {status}: {jobs.last_line(log)} ({log})")
     return None
 
 
-def run(job: jobs.Job, pool: jobs._Pool, metric: str, enough: Callable[[Progress], bool]) -> Waiting[Progress]:
+def run(job: jobs.Job, pool: jobs.Pool, metric: str, enough: Enough) -> Waiting[Progress]:
     """Start or resume a job, unless what it has done is `enough`, and stop it as soon as that is so."""
     while _is_training(job) and not pool.stops:
         yield
@@ -119,7 +116,7 @@ def run(job: jobs.Job, pool: jobs._Pool, metric: str, enough: Callable[[Progress
         raise Failed(f"{job} {reason}") from None
 
 
-def _end(job: jobs.Job, pool: jobs._Pool) -> Waiting[None]:
+def _end(job: jobs.Job, pool: jobs.Pool) -> Waiting[None]:
     """Ask a process to save and stop, and kill it if it has not within a minute."""
     if job in pool.running:
         pool.send(job, signal.SIGTERM)

@@ -1,7 +1,6 @@
 """`Tuner`: a search, then the winner and the defaults again on fresh seeds."""
 
 import dataclasses
-import json
 import math
 import os
 import re
@@ -12,19 +11,20 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from cleanrl_utils.benchmark import flag_grid, jobs
-from cleanrl_utils.errors import require, require_extra
-from cleanrl_utils.tuner import _report, _runs, _space
-from cleanrl_utils.tuner._objective import Objective
-from cleanrl_utils.tuner._study import Claim, SharedStudy
-from cleanrl_utils.tuner._trial import Attempt
+from cleanrl_utils import flag_grid
+from cleanrl_utils.benchmark import jobs
+from cleanrl_utils.errors import UserError, require, require_extra
+from cleanrl_utils.tuner import report, running, search_space
+from cleanrl_utils.tuner.objective import Objective
+from cleanrl_utils.tuner.study import Claim, SharedStudy
+from cleanrl_utils.tuner.trial import Attempt
 
 FIRST_TUNING_SEED = 1001  # the fresh seeds are 1, 2, 3 and so on, as in the launcher
 
@@ -36,7 +36,7 @@ class Tuner:
     script: str | list[str]  # a .py file, or the words of a command that runs one
     metric: str  # a tag of the log
     target_scores: dict[str, list[float] | None]  # by env id: the scores that count as 0 and 1. One env needs none
-    params_fn: _space.ParamsFn  # from an Optuna trial to flags and their values, constants included
+    params_fn: search_space.ParamsFn  # from an Optuna trial to flags and their values, constants included
     direction: str = "maximize"
     aggregation_type: str = "average"  # over envs; or median, max, min
     metric_last_n_average_window: int | None = 50  # points in a run's score; None scores as rlops does
@@ -45,7 +45,6 @@ class Tuner:
     storage: Any = None  # a database URL or an Optuna storage; by default, a journal file in the study's folder
     study_name: str = ""  # a study of this name goes on; by default, tuner_<unix seconds>
     wandb_kwargs: dict[str, Any] = field(default_factory=dict)  # if any, each trial is also a W&B run
-    _: KW_ONLY
     time_to: float | None = None  # minimise the seconds until this score, instead of optimising the final one
     workers: int = 1  # runs at a time in this process
     test_seeds: int = 5  # fresh seeds for the winner and for the defaults
@@ -77,8 +76,8 @@ class Tuner:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             self._open(num_seeds)
-            with jobs._Pool(self.workers, self.folder / "logs", dict(os.environ)) as self._pool:
-                _runs.interleave([self._search(num_trials, num_seeds) for _ in self._pool.free])
+            with jobs.Pool(self.workers, self.folder / "logs", dict(os.environ)) as self._pool:
+                running.interleave([self._search(num_trials, num_seeds) for _ in self._pool.free])
                 self._exit_if_stopped()
                 with self._study.turn:
                     last = None if self._study.trials(TrialState.RUNNING) else self._study.hold("report")
@@ -92,19 +91,17 @@ class Tuner:
 
     def _open(self, num_seeds: int) -> None:
         """Check the flags before anything is written or trained."""
-        self._survey = _space.survey(self.params_fn)
-        _space.require_free(self._survey.names | flag_grid.flags_in(self._command))
-        plain = _space.script_flags(self._command, next(iter(self.target_scores)))
-        _space.require_flags(self._survey.names, plain)
+        self._survey = search_space.survey(self.params_fn)
+        search_space.require_free(self._survey.names | flag_grid.flags_in(self._command))
+        plain = search_space.script_flags(self._command, next(iter(self.target_scores)))
+        search_space.require_flags(self._survey.names, plain)
         constant = self._command + flag_grid.words(self._survey.constants)
         same = not self._survey.constants and len(self.target_scores) == 1
-        script = [plain] if same else [_space.script_flags(constant, env_id) for env_id in self.target_scores]
+        script = [plain] if same else [search_space.script_flags(constant, env_id) for env_id in self.target_scores]
         self._defaults = self._survey.defaults(script)
         pruner = self.pruner or optuna.pruners.PercentilePruner(75.0, n_startup_trials=5)
         definition = {"command": constant[1:], "num_seeds": num_seeds, **dataclasses.asdict(self._objective)}
-        self._study = SharedStudy(
-            self.folder, self.storage, self._objective.goal, pruner, json.loads(json.dumps(definition))
-        )
+        self._study = SharedStudy(self.folder, self.storage, self._objective.goal, pruner, definition)
         self.study = self._study.optuna
         print(f"Study {self.folder}", flush=True)
 
@@ -113,7 +110,7 @@ class Tuner:
             print(f"Stopped. The study {self.study_name} goes on when it is started again.", file=sys.stderr)
             sys.exit(128 + self._pool.stops[0])
 
-    def _jobs(self, flags: _space.Flags, name: str, seeds: range) -> list[jobs.Job]:
+    def _jobs(self, flags: search_space.Flags, name: str, seeds: range) -> list[jobs.Job]:
         """Each trial's runs have a name and a folder of their own, so that rlops can tell them apart."""
         own = {"exp_name": name, "runs_dir": self.folder / "runs" / name}
         command = self._command + flag_grid.words(flags | own)
@@ -126,10 +123,8 @@ class Tuner:
         with self._study.turn:
             claim = self._study.claim(num_trials, self.sampler, self.seed, self._survey, self._defaults)
             if claim and "flags" not in claim.trial.user_attrs:
-                trial = claim.trial
-                trial.set_user_attr(
-                    "flags", _space.draw_flags(self.params_fn, trial) if trial.number else self._survey.constants
-                )
+                drawn = search_space.draw_flags(self.params_fn, claim.trial) if claim.trial.number else None
+                claim.trial.set_user_attr("flags", self._survey.constants if drawn is None else drawn)
         return claim
 
     def _search(self, num_trials: int, num_seeds: int) -> Iterator[None]:
@@ -143,7 +138,7 @@ class Tuner:
                 state, value = yield from attempt.run(self._pool)
                 outcome = "pruned" if value is None else f"{value:.4g}"
                 self.study.tell(trial, value, state)
-            except _runs.Failed as reason:
+            except running.Failed as reason:
                 outcome = f"failed: {reason}"
                 trial.set_user_attr("reason", str(reason))
                 self.study.tell(trial, state=TrialState.FAIL)
@@ -156,7 +151,7 @@ class Tuner:
     def _lowest(self) -> float:
         return min((trial.values[0] for trial in self._study.trials(TrialState.COMPLETE)), default=math.inf)
 
-    def _mirror(self, attempt: Attempt, flags: _space.Flags) -> None:
+    def _mirror(self, attempt: Attempt, flags: search_space.Flags) -> None:
         import wandb
 
         own: Any = {"name": f"{self.study_name}_{attempt.trial.number}", "group": self.study_name, "dir": self.folder}
@@ -167,20 +162,18 @@ class Tuner:
 
     def _conclude(self) -> FrozenTrial:
         winner = self._best()
-        reasons = [
-            trial.user_attrs["reason"] for trial in self._study.trials(TrialState.FAIL) if "reason" in trial.user_attrs
-        ]
-        why = f"The first failure: {reasons[0]}" if reasons else "None reached the score; lower it, or train for longer"
-        require(winner, f"no trial is complete. {why}")
-        assert winner
+        if winner is None:
+            reasons = [x.user_attrs["reason"] for x in self._study.trials(TrialState.FAIL) if "reason" in x.user_attrs]
+            why = f"The first failure: {reasons[0]}" if reasons else "None reached the score; lower it, or train longer"
+            raise UserError(f"no trial is complete. {why}")
         contenders = {"Winner": winner, "Defaults": self.study.trials[0]} if winner.number else {"Defaults": winner}
         retests = self._retest(contenders) if self.test_seeds else []
         envs = ["--env-id", *self.target_scores] if len(self.target_scores) == 1 else []
         command = shlex.join([*self._command, *flag_grid.words(winner.user_attrs["flags"]), *envs])
-        _report.write(self.folder, self.study, self._objective, retests, command)
+        report.write(self.folder, self.study, self._objective, retests, command)
         return winner
 
-    def _retest(self, contenders: dict[str, FrozenTrial]) -> list[_report.Retest]:
+    def _retest(self, contenders: dict[str, FrozenTrial]) -> list[report.Retest]:
         seeds = range(1, 1 + self.test_seeds)
         print(f"Running {' and '.join(f'trial {x.number}' for x in contenders.values())} on fresh seeds.", flush=True)
         planned = {
@@ -194,24 +187,24 @@ class Tuner:
                 job = waiting.popleft()
                 values[job] = yield from self._fresh_value(job)
 
-        _runs.interleave([work() for _ in self._pool.free])
+        running.interleave([work() for _ in self._pool.free])
         self._exit_if_stopped()
         retests = []
         for name, own in planned.items():
             failed = {job.seed for job in own if math.isnan(values[job])}
             by_run = {(job.seed, job.env_id): math.nan if job.seed in failed else values[job] for job in own}
-            retests.append(_report.Retest(name, contenders[name], self._objective.per_seed(by_run)))
+            retests.append(report.Retest(name, contenders[name], self._objective.per_seed(by_run)))
         return retests
 
-    def _fresh_value(self, job: jobs.Job) -> _runs.Waiting[float]:
+    def _fresh_value(self, job: jobs.Job) -> running.Waiting[float]:
         measure = self._objective.seconds if self._objective.timed else self._objective.score
 
-        def enough(progress: _runs.Progress) -> bool:
+        def enough(progress: running.Progress) -> bool:
             return self._objective.timed and measure(job.env_id, progress.series) < math.inf
 
         try:
-            progress = yield from _runs.run(job, self._pool, self.metric, enough)
-        except _runs.Failed as reason:
+            progress = yield from running.run(job, self._pool, self.metric, enough)
+        except running.Failed as reason:
             print(f"failed: {reason}", flush=True)
             return math.nan
         return measure(job.env_id, progress.series)

@@ -8,8 +8,8 @@ import optuna
 from optuna.trial import TrialState
 
 from cleanrl_utils.benchmark import jobs
-from cleanrl_utils.tuner import _runs
-from cleanrl_utils.tuner._objective import Objective
+from cleanrl_utils.tuner import running
+from cleanrl_utils.tuner.objective import Objective
 
 MARKS = (0.5, 0.75, 1.0)  # the shares of a run at which the pruner is asked
 PATIENCE = 3  # a timed run is given up after this many times the best trial's seconds
@@ -26,12 +26,12 @@ class Attempt:
     reported: set[int] = field(default_factory=set)
     hopeless: bool = False
 
-    def run(self, pool: jobs._Pool) -> _runs.Waiting[tuple[TrialState, float | None]]:
+    def run(self, pool: jobs.Pool) -> running.Waiting[tuple[TrialState, float | None]]:
         """The trial's state and value. A run that fails raises `Failed`."""
         self.reported = set(self.trial.study.trials[self.trial.number].intermediate_values)
         for job in self.planned:
             enough = self._has_its_time if self.objective.timed else self._is_hopeless
-            progress = yield from _runs.run(job, pool, self.objective.metric, enough)
+            progress = yield from running.run(job, pool, self.objective.metric, enough)
             enough(progress)
             score = self.objective.score(job.env_id, progress.series)
             value = self.objective.seconds(job.env_id, progress.series) if self.objective.timed else score
@@ -50,7 +50,7 @@ class Attempt:
             self.trial.report(value, step)
         return is_new
 
-    def _is_hopeless(self, progress: _runs.Progress) -> bool:
+    def _is_hopeless(self, progress: running.Progress) -> bool:
         """The pruner sees the value so far: that of the finished runs and this one."""
         done = len(self.values)
         job = self.planned[done]
@@ -64,7 +64,7 @@ class Attempt:
                 self.hopeless = self.trial.number > 0 and self.trial.should_prune()
         return self.hopeless
 
-    def _has_its_time(self, progress: _runs.Progress) -> bool:
+    def _has_its_time(self, progress: running.Progress) -> bool:
         reached = self.objective.seconds(self.planned[len(self.values)].env_id, progress.series) < math.inf
         slowest = PATIENCE * self.best() * len(self.objective.scales)
         return reached or (self.trial.number > 0 and progress.series.runtime > slowest)
