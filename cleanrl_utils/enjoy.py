@@ -17,7 +17,7 @@ from cleanrl_utils.storage import run_folder, script_copies
 
 
 def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser(
+    parser = argparse.ArgumentParser(  # tyro would take RUN in `--render RUN` for the value of a flag it does not know
         usage=argparse.SUPPRESS, description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("run", metavar="RUN")

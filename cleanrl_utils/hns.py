@@ -5,14 +5,17 @@
 The random and human scores are those of Badia et al. 2020 (arxiv.org/abs/2003.13350), for 57 games.
 """
 
-import argparse
 import csv
 import functools
 import re
 import statistics
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
+import tyro
+
+from cleanrl_utils import cli
 from cleanrl_utils.errors import UserError, require, short_errors
 from cleanrl_utils.machine import console
 from cleanrl_utils.storage import spreadsheet
@@ -30,15 +33,10 @@ def reference() -> dict[str, tuple[float, float]]:
         return {row["env_id"].removesuffix("-v5"): (float(row["random"]), float(row["human"])) for row in rows}
 
 
-@functools.cache
-def _games() -> dict[str, str]:
-    return {game.lower(): game for game in reference()}
-
-
 def game_of(env_id: str) -> str | None:
     """`Pong` for `Pong-v5`, `ALE/Pong-v5`, `PongNoFrameskip-v4` or `pong`."""
     bare = re.sub(r"^ale[/-]|(noframeskip|deterministic)?-v\d+$|[\s_]", "", env_id.lower())
-    return _games().get(bare)
+    return next((game for game in reference() if game.lower() == bare), None)
 
 
 def normalise(game: str, score: float) -> float:
@@ -138,11 +136,14 @@ def read_table(path: Path) -> dict[str, dict[str, float]]:
     return table
 
 
+@dataclass
+class Args:
+    table: tyro.conf.Positional[Path] = Path("result_table.csv")  # as rlops writes it
+
+
 def main(argv: list[str]) -> None:
     console.survive_closed_output()
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", nargs="?", type=Path, default=Path("result_table.csv"), help="as rlops writes it")
-    for column, scores in read_table(parser.parse_args(argv).table).items():
+    for column, scores in read_table(cli.parse_flags(Args, argv, __doc__)[0].table).items():
         values = [normalise(game, score) for game, score in scores.items()]
         print(f"{column}: median {statistics.median(values)}, mean {statistics.fmean(values):.3f}, {len(values)} games")
         if missing := sorted(reference().keys() - scores.keys()):
