@@ -3,13 +3,14 @@
 import math
 import statistics
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from cleanrl_utils.errors import require
 from cleanrl_utils.rlops.model import Series
 
+Goal = Literal["maximize", "minimize"]
 AGGREGATIONS: dict[str, Any] = {"average": statistics.fmean, "median": statistics.median, "max": max, "min": min}
 
 
@@ -38,9 +39,9 @@ class Objective:
         return self.time_to is not None
 
     @property
-    def goal(self) -> str:
+    def goal(self) -> Goal:
         """The direction of a trial's value."""
-        return "minimize" if self.timed else self.direction
+        return "minimize" if self.timed or self.direction == "minimize" else "maximize"
 
     @property
     def title(self) -> str:

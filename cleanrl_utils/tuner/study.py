@@ -15,6 +15,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.errors import require
+from cleanrl_utils.tuner.objective import Goal
 from cleanrl_utils.tuner.search_space import Survey
 
 
@@ -25,7 +26,7 @@ class Claim:
 
 
 class SharedStudy:
-    def __init__(self, folder: Path, storage: Any, goal: str, pruner: BasePruner, definition: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, storage: Any, goal: Goal, pruner: BasePruner, definition: dict[str, Any]) -> None:
         """`definition` is all that decides what a trial's value means. A study cannot go on under another."""
         for part in ("locks", "logs"):
             jobs.make_folder(folder / part, "choose another --studies-dir")
