@@ -75,22 +75,23 @@ def run_folders(runs_dir: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
             yield folder, run_folder.read_config(folder, "run")
 
 
-def _earlier_runs(runs_dir: Path, log_dir: Path) -> Iterator[tuple[str, list[str]]]:
-    """The key and tags of each run that is finished or can be resumed."""
-    for record in sorted(log_dir.glob("*.tags")):  # of a program that keeps no run folder
-        if record.with_suffix(".done").exists():
-            yield record.stem.rpartition("__")[2], record.read_text().split(",")
+def _earlier_runs(runs_dir: Path, log_dir: Path) -> Iterator[tuple[str, list[str] | None]]:
+    """The key and tags of each run that is finished or can be resumed. None where the tags were not recorded."""
+    for mark in sorted(log_dir.glob("*.done")):
+        if not mark.read_text():  # of a program that keeps no run folder
+            record = mark.with_suffix(".tags")
+            yield mark.stem.rpartition("__")[2], record.read_text().split(",") if record.exists() else None
     for marker in ("checkpoint.npz", "result.json"):
         for folder, config in run_folders(runs_dir):
             if (folder / marker).exists():
-                yield str(config["run_key"]), config.get("tags") or []
+                yield str(config["run_key"]), config.get("tags")
 
 
 def under_tags(planned: list[Job], tags: set[str], log_dir: Path) -> list[Job]:
     """Give each job the key of an earlier run of its words that has all of `tags`, or else a key for those tags."""
     usable: dict[str, list[str]] = {}  # the suffixes, by the digest of the words
     for key, own_tags in _earlier_runs(planned[0].runs_dir, log_dir):
-        if tags <= set(own_tags):
+        if own_tags is None or tags <= set(own_tags):
             words, dash, rest = key.partition("-")
             usable.setdefault(words, []).append(dash + rest)
     fresh = f"-{digest(sorted(tags))[:8]}" if tags else ""

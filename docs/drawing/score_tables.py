@@ -10,7 +10,7 @@ from benchmark.results.bands import BANDS, limits
 from cleanrl.fasttd3_multitask import MT10
 from cleanrl_utils.errors import require
 from cleanrl_utils.rlops import local, stats
-from cleanrl_utils.rlops.model import DEFAULT_METRIC, Run
+from cleanrl_utils.rlops.model import DEFAULT_METRIC, LoggedRun
 
 Table = list[list[str]]
 PPO, RPO, WALKER = "ppo_continuous_action", "rpo_continuous_action", "dm_control/walker-run-v0"
@@ -32,7 +32,7 @@ class Results:
         require(not notes, "\n".join(notes))
         self.figures = read_rows(folder / "published.csv")
 
-    def runs(self, name: str, env_id: str) -> list[Run]:
+    def runs(self, name: str, env_id: str) -> list[LoggedRun]:
         """The newest run of each seed, as in rlops."""
         found = [run for run in self.all_runs if (run.config["exp_name"], run.config["env_id"]) == (name, env_id)]
         require(found, f"benchmark/results/ has no runs of {name} on {env_id}")
@@ -71,7 +71,7 @@ def short(env_id: str) -> str:
     return env_id.removeprefix("dm_control/").removesuffix("-v0")
 
 
-def seconds_to(score: float, run: Run, window: int, metric: str = DEFAULT_METRIC) -> float:
+def seconds_to(score: float, run: LoggedRun, window: int, metric: str = DEFAULT_METRIC) -> float:
     """When the mean of the last `window` points first reached `score`. NaN if it never did."""
     series = run.load(metric, "global_step")
     points = zip(series.steps, series.seconds, strict=True)

@@ -1,7 +1,5 @@
 """--env-kwargs on Playground, and what EnvPool's ports make of a config."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from copies import PLAYGROUND
@@ -12,6 +10,7 @@ from cleanrl_utils.envs import playground_task
 from cleanrl_utils.envs.envpool import pools, ports
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.flags import Settings
 
 GO1 = "Go1JoystickFlatTerrain"
 WALKERS = [GO1, "Go1JoystickRoughTerrain", "SpotFlatTerrainJoystick", "BerkeleyHumanoidJoystickFlatTerrain"]
@@ -71,7 +70,7 @@ def test_a_bad_override_is_refused(changes, message):
 
 def test_a_weight_reaches_envpools_reward():
     def first_terms(changes):
-        envs = ports.PortBridge(task(GO1, changes), SimpleNamespace(max_episode_steps=None), 2, (1,), Restarts())
+        envs = ports.PortBridge(task(GO1, changes), Settings(), 2, (1,), Restarts())
         envs.reset(seed=0)
         rewards = envs.step(np.zeros((2, 12)))[1]
         return rewards, envs.reward_terms(["pose"])[:, 0].numpy()

@@ -42,7 +42,8 @@ def started(script, flags, training=True):
 
 def collect(script, envs, policy, steps):
     std = torch.ones(envs.single_action_space.low.size)
-    return script.roll_out(envs, envs.obs.copy(), policy, std, envs.log, SimpleNamespace(num_steps=steps))[0]
+    rollout = script.roll_out(envs, envs.obs.copy(), policy, std, envs.log, SimpleNamespace(num_steps=steps))
+    return {name: np.asarray(column) for name, column in rollout.items()}
 
 
 def raw_rollout(script, flags, steps):

@@ -132,7 +132,7 @@ def flip_a_bit(path):
         (lambda path: shutil.copy(train(rpo, path.parent.parent) / path.name, path), "another run"),
         (lambda path: storage.save_tree(path, {**storage.load_tree(path), "state": {}}), "does not fit"),
         (lambda path: (path.parent / "config.json").write_text("{"), "config.json"),
-        (lambda path: (path.parent / "config.json").write_text('{"format_version": 3}'), "upgrade"),
+        (lambda path: (path.parent / "config.json").write_text('{"format_version": 99}'), "upgrade"),
     ],
 )
 def test_a_damaged_run_is_refused_and_left_alone(tmp_path, name, reopen, harm, message):
