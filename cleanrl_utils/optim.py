@@ -65,6 +65,11 @@ def _clipped(grads: Grads, norm: Tensor, max_norm: float | None, epsilon: float)
     return [None if grad is None else grad * factor for grad in grads]
 
 
+def _keep_rate(adam: "Adam", state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Formats 1 and 2 have no learning rate where a script gave it at each step."""
+    state_dict.setdefault(f"{prefix}lr", adam.lr)
+
+
 class _Moments(nn.Module):
     """A buffer for each parameter, so that the `parameters()` of an agent that holds its optimiser are its own."""
 
@@ -136,6 +141,7 @@ class Adam(nn.Module, Optimizer):  # type: ignore[misc]
         self.epsilon = epsilon
         self.norm_epsilon = norm_epsilon  # added to the gradient's norm when clipping: torch has 1e-6, and optax 0
         self.weight_decay = 0.0
+        self.register_load_state_dict_pre_hook(_keep_rate)
         self.notes: dict[str, Any] = {}  # what a scheduler keeps in the group
 
     def descend(self, loss: Tensor, max_grad_norm: float | None = None, learning_rate: float | None = None) -> Tensor:
@@ -165,10 +171,6 @@ class Adam(nn.Module, Optimizer):  # type: ignore[misc]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise UserError(_ONE_GROUP)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        state_dict.setdefault(f"{prefix}lr", self.lr)  # formats 1 and 2 have none where it was given at each step
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _differentiate(self, loss: Tensor) -> tuple[Grads, Any]:
         """The gradients, and `go`: 1, or a tensor, which if false leaves everything as it is."""

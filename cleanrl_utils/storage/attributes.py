@@ -157,9 +157,9 @@ def _kind(value: Any) -> str:
     kind = value if walking.is_code(value) else type(value)
     name = getattr(kind, "__name__", type(value).__name__)
     name = f"torch's {name}" if str(getattr(kind, "__module__", "")).startswith("torch") else name
-    if is_torch(value, "nn.Module") and (hooks := len(value._forward_hooks) + len(value._forward_pre_hooks)):
-        return f"{name} with {hooks} forward hook{'s' * (hooks > 1)}"
-    return name
+    parts = vars(value) if is_torch(value, "nn.Module") else {}
+    hooks = sum(len(part) for key, part in parts.items() if key.endswith(("forward_hooks", "forward_pre_hooks")))
+    return f"{name} with {hooks} forward hook{'s' * (hooks > 1)}" if hooks else name
 
 
 def _covered(value: Any) -> set[int]:

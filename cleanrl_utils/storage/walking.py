@@ -104,7 +104,9 @@ def _parts(value: Any) -> dict[Any, Any]:
     """An object with a `state_dict` answers for its own attributes, unless it is a module or a ring."""
     if is_torch(value, "nn.Module"):
         own = {name: part for name, part in vars(value).items() if name not in _of_every_module()}
-        return value._parameters | value._buffers | value._modules | own
+        tensors = value.named_parameters, value.named_buffers
+        named = [pair for kind in tensors for pair in kind(recurse=False, remove_duplicate=False)]
+        return dict(named) | dict(value.named_children()) | own
     if is_torch(value, "nn.Parameter") or (is_torch(value, "Tensor") and value.requires_grad and value.is_leaf):
         return {"requires_grad": value.requires_grad, "grad": value.grad}
     if is_torch(value, "optim.Optimizer"):

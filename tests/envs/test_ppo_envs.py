@@ -78,6 +78,7 @@ def test_targets_at_episode_ends(script, env, next_obs, returns):
     agent.critic.load_state_dict({"weight": torch.tensor([[10.0, 1.0]]), "bias": torch.zeros(1)})
     assert rollout["next_obs"][:, 1].tolist() == next_obs
     assert (rollout["obs"][..., 0] == rollout["next_obs"][..., 0]).all(), "a row joins two episodes"
+    rollout |= {name: torch.from_numpy(rollout[name]) for name in ("obs", "next_obs", "actions")}
     assert script.make_batch(agent, rollout, args)["returns"].view(4, 2).T.tolist() == [returns, returns]
 
 
