@@ -34,40 +34,10 @@ TAKES = Takes((gym.spaces.Discrete,))
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 500_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = None  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: flags.Natural = 1_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
-    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = False  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
-    cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = None  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
     num_envs: flags.EnvCount = 1  # envs stepped side by side
-
     hidden_sizes: list[flags.Width] = field(default_factory=lambda: [120, 84])  # of the hidden layers
     learning_rate: flags.Positive = 2.5e-4  # Adam's step size
     buffer_size: flags.Steps = 10_000  # transitions kept for replay, over all envs
@@ -81,13 +51,20 @@ class Args:
     end_e: flags.Fraction = 0.05  # ...to this...
     exploration_fraction: flags.Fraction = 0.5  # ...over this share of the run
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
     @property
     def per_iteration(self) -> int:
         return self.num_envs * self.train_frequency
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         require(self.buffer_size >= self.num_envs, "--buffer-size must be at least --num-envs")
         iteration = f"--num-envs x --train-frequency = {self.per_iteration}"
         require(self.total_timesteps >= self.per_iteration, f"--total-timesteps must be at least {iteration}")

@@ -41,54 +41,11 @@ ALGORITHM = "fasttd3"  # a run folder opens only in a script with the same value
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: Annotated[str, flags.Alias("env_name")] = "h1hand-stand-v0"  # any simulator's id; also --env_name
     agent: Literal["fasttd3", "fasttd3_simbav2"] = "fasttd3"  # the networks
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 150_000  # ITERATIONS, as in FastTD3: each is one step of all --num-envs envs
-    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    checkpoint_path: str | None = None  # start from this run folder's weights and normalisers; also --init-from
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
-    eval_interval: flags.Natural = 5000  # iterations between evaluations; 0 evaluates only at the end
-    render_interval: flags.Natural = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
-    save_interval: flags.Natural = 5000  # iterations between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
-    capture_video: bool = False  # film the first env in every evaluation
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: Annotated[bool, flags.Alias("use_wandb")] = False  # mirror the log to W&B; also --use_wandb
-    wandb_project_name: Annotated[str, flags.Alias("project")] = "FastTD3"  # for W&B; also --project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
-    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
-    cuda: bool = True  # use a GPU if there is one
-    device_rank: flags.Few = 0  # which GPU; under torchrun, the first one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
-        "reduce-overhead"  # torch.compile's mode for the updates on a GPU
-    )
-    amp: bool = True  # mixed precision on a GPU
-    amp_dtype: Literal["bf16", "fp16"] = "bf16"  # fp16 adds loss scaling
-    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
-    overlap: bool = field(default=False, kw_only=True)  # step the envs beside the updates, which then lag by a step
-    torch_deterministic: bool = True  # make cuDNN deterministic
-    measure_burnin: flags.Natural = 3  # iterations of learning before `speed` is timed
-
-    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = None  # further processes that step Gymnasium envs; by default one per further core
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
-    action_bounds: flags.Positive = 1.0  # where the task has no bounds, actions lie within plus or minus this
     num_envs: flags.EnvCount = 128  # envs stepped side by side, in each process
-    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
-
     buffer_size: flags.Steps = 51_200  # replay slots PER ENV
     batch_size: flags.BatchSize = 32_768  # samples per update, the same number from each env
     num_steps: Annotated[int, flags.Range(1, 1000)] = 1  # the n of n-step returns
@@ -123,9 +80,36 @@ class Args:
     obs_normalization: bool = True  # standardise observations
     reward_normalization: bool = False  # scale rewards so that returns fit between --v-min and --v-max
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes that step Gymnasium envs; by default one per further core
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    action_bounds: flags.Positive = 1.0  # where the task has no bounds, actions lie within plus or minus this
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+
+    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
+    num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
+    eval_episodes: flags.EpisodeCount | None = None  # type: ignore[assignment]
+    """by default one per evaluation env; 0 turns evaluation off"""
+    eval_interval: flags.Natural = 5000  # iterations between evaluations; 0 evaluates only at the end
+    render_interval: flags.Natural = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
+    checkpoint_interval: flags.Natural = 5000  # iterations between checkpoints; 0 saves only on stopping
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    track: Annotated[bool, flags.Alias("use_wandb")] = False  # mirror the log to W&B; also --use_wandb
+    wandb_project_name: Annotated[str, flags.Alias("project")] = "FastTD3"  # for W&B; also --project
+    device_rank: flags.Few = 0  # which GPU; under torchrun, the first one
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
+        "reduce-overhead"  # torch.compile's mode for the updates on a GPU
+    )
+    amp: bool = True  # mixed precision on a GPU
+    amp_dtype: Literal["bf16", "fp16"] = "bf16"  # fp16 adds loss scaling
+    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
+    overlap: bool = False  # step the envs beside the updates, which then lag by a step
+    torch_deterministic: bool = True  # make cuDNN deterministic
+    measure_burnin: flags.Natural = 3  # iterations of learning before `speed` is timed
+
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         require(self.v_min < self.v_max, "--v-min must be below --v-max")
         require(self.v_min < 0 < self.v_max or not self.reward_normalization, "--v-min and --v-max must enclose 0")
         require(self.std_min <= self.std_max, "--std-min must be at most --std-max")
@@ -518,7 +502,7 @@ class Explorer:
         self.store(*self.envs.step(self.choose()))
 
 
-# --checkpoint-path takes all of another run's state but its optimisers and what is `fresh`.
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
 WARM_START = WarmStart(
     fresh=("noise_scales", "discounted_returns", "explorer", "counts"),
     same=("agent", "critic_hidden_dim", "actor_hidden_dim", "num_atoms", "v_min", "v_max", "obs_normalization"),
@@ -559,7 +543,7 @@ def train(args: Args) -> Path | None:
         explorer.start()
         for _ in run.refilling(replay):
             explorer.step()
-        for progress in run.iterations(args.save_interval):  # on a GPU, only logging waits for a result
+        for progress in run.iterations(args.checkpoint_interval):  # on a GPU, only logging waits for a result
             learning = run.iteration > args.learning_starts
             critic_lr = cosine(args.critic_learning_rate, args.critic_learning_rate_end, progress)
             optim.set_learning_rate(critic_adam, critic_lr)

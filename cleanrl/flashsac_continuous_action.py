@@ -38,46 +38,10 @@ ALGORITHM = "flashsac"  # a run folder opens only in a script with the same valu
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "HalfCheetah-v4"  # a Gymnasium id, dm_control/<domain>-<task>-v0, h1-<task>-v0 or my_module:MyEnv-v0
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: Annotated[flags.Steps, Alias("num_env_steps")] = 1_000_000  # transitions over all envs
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = None  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: Annotated[flags.EpisodeCount, Alias("num_eval_episodes")] = 50  # 0 turns evaluation off
-    eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
-    capture_video: bool = False  # film the first episode of each evaluation
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = False  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
-    cuda: bool = True  # use a GPU if there is one
-    compile: Annotated[bool, Alias("use_compile")] = True  # compile what is marked @compiled; turn off to debug
-    amp: Annotated[bool, Alias("use_amp")] = False  # products in bfloat16, on a GPU
-    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
-    overlap: bool = False  # step the envs beside the updates, which then lag by a step
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = None  # further processes that step Gymnasium envs; by default one per further core
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
-    unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
     num_envs: Annotated[flags.EnvCount, Alias("num_train_envs")] = 1  # envs stepped side by side
-    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
-    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
-
     updates_per_interaction_step: flags.Positive = 1.0  # critic steps per step of the envs; it can be a fraction
     batch_size: Annotated[flags.BatchSize, Alias("sample_batch_size")] = 512  # samples per update
     buffer_size: Annotated[flags.Steps, Alias("buffer_max_length")] = 1_000_000  # transitions kept, over all envs
@@ -107,9 +71,25 @@ class Args:
     learning_rate_decay_rate: flags.Fraction = 1.0  # the share at which the fall ends
     full_actor_schedule: bool = False  # as published, the actor's schedule counts its own steps, and so stops halfway
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes that step Gymnasium envs; by default one per further core
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
+    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+
+    eval_episodes: Annotated[flags.EpisodeCount, Alias("num_eval_episodes")] = 50  # 0 turns evaluation off
+    eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    compile: Annotated[bool, Alias("use_compile")] = True  # compile what is marked @compiled; turn off to debug
+    amp: Annotated[bool, Alias("use_amp")] = False  # products in bfloat16, on a GPU
+    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
+    overlap: bool = False  # step the envs beside the updates, which then lag by a step
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         require(self.buffer_size >= self.num_envs * self.n_step, "--buffer-size must be at least --num-envs x --n-step")
         require(self.total_timesteps >= self.num_envs, "--total-timesteps must be at least --num-envs")
         ordered = self.learning_rate_warmup_rate < self.learning_rate_decay_rate

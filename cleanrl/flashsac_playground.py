@@ -36,47 +36,10 @@ ALGORITHM = "flashsac_playground"  # a run folder opens only in a script with th
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "G1JoystickFlatTerrain"  # a Playground task
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: Annotated[flags.Steps, Alias("num_env_steps")] = 50_000_896  # transitions over all envs
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = None  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: Annotated[flags.EpisodeCount, Alias("num_eval_episodes")] = 50  # 0 turns evaluation off
-    num_eval_envs: flags.EnvCount = 50  # evaluation envs stepped side by side
-    eval_interval: flags.Natural = 5_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 5_000_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
-    capture_video: bool = False  # film the first episode of each evaluation
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = False  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
-    cuda: bool = True  # use a GPU if there is one
-    compile: Annotated[bool, Alias("use_compile")] = True  # compile what is marked @compiled; turn off to debug
-    amp: Annotated[bool, Alias("use_amp")] = True  # products in bfloat16, on a GPU
-    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
-    overlap: bool = False  # step the envs beside the updates, which then lag by a step
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
-    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
-    use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
     num_envs: Annotated[flags.EnvCount, Alias("num_train_envs")] = 1024  # envs stepped side by side
-    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
-    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
-
     updates_per_interaction_step: flags.Positive = 2.0  # critic steps per step of the envs; it can be a fraction
     batch_size: Annotated[flags.BatchSize, Alias("sample_batch_size")] = 2048  # samples per update
     buffer_size: Annotated[flags.Steps, Alias("buffer_max_length")] = 10_000_000  # transitions kept, over all envs
@@ -106,13 +69,31 @@ class Args:
     learning_rate_decay_rate: flags.Fraction = 1.0  # the share at which the fall ends
     full_actor_schedule: bool = False  # as published, the actor's schedule counts its own steps, and so stops halfway
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
+    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
+    use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
+    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+
+    eval_episodes: Annotated[flags.EpisodeCount, Alias("num_eval_episodes")] = 50  # 0 turns evaluation off
+    num_eval_envs: flags.EnvCount = 50  # evaluation envs stepped side by side
+    eval_interval: flags.Natural = 5_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 5_000_000  # transitions between checkpoints; 0 saves only on stopping
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    compile: Annotated[bool, Alias("use_compile")] = True  # compile what is marked @compiled; turn off to debug
+    amp: Annotated[bool, Alias("use_amp")] = True  # products in bfloat16, on a GPU
+    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
+    overlap: bool = False  # step the envs beside the updates, which then lag by a step
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
     @property
     def task(self) -> str:
         return self.env_id.removeprefix("playground/")
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         pushable = self.task in HUMANOIDS
         require(pushable or not self.use_push_randomization, f"--use-push-randomization is for {', '.join(HUMANOIDS)}")
         require(self.buffer_size >= self.num_envs * self.n_step, "--buffer-size must be at least --num-envs x --n-step")

@@ -34,43 +34,11 @@ TAKES = Takes(DISCRETE)
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "CartPole-v1"  # a Gymnasium id, or my_module:MyEnv-v0
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 500_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = None  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: flags.Natural = 1_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = False  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
-    cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = None  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
     num_envs: flags.EnvCount = 4  # envs stepped side by side
     num_steps: flags.Count = 128  # steps per env in each iteration
-    action_masks: bool = True  # obey the env's action_masks(), or its info["action_mask"], if it has either
-    norm_obs: bool = False  # standardise observations with running statistics
-    norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
-
     hidden_size: flags.Width = 64  # width of the two hidden layers of the actor and of the critic
     learning_rate: flags.Positive = 2.5e-4  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to zero
@@ -85,20 +53,29 @@ class Args:
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
     max_grad_norm: flags.Positive = 0.5  # limit on the joint gradient norm of actor and critic
     target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
+    norm_obs: bool = False  # standardise observations with running statistics
+    norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
 
-    batch_size: flags.Natural = 0  # always recomputed: num_envs * num_steps
-    minibatch_size: flags.Natural = 0  # always recomputed: batch_size // num_minibatches
-    num_iterations: flags.Natural = 0  # always recomputed: total_timesteps // batch_size
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    action_masks: bool = True  # obey the env's action_masks(), or its info["action_mask"], if it has either
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.batch_size // self.num_minibatches
 
     def check(self) -> None:
-        """Refuse impossible values, and fill in the derived sizes."""
-        flags.check(self)
-        self.batch_size = self.num_envs * self.num_steps
-        self.minibatch_size = self.batch_size // self.num_minibatches
-        self.num_iterations = self.total_timesteps // self.batch_size
+        super().check()
         batch = f"--num-envs x --num-steps = {self.batch_size}"
         require(self.minibatch_size >= 2, f"--num-minibatches must be at most half of {batch}")
-        require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
+        require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least {batch}")
 
 
 def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
@@ -377,7 +354,7 @@ def train(args: Args) -> Path:
     scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 1e-4)}
     modules = {"agent": agent, "policy": policy, "optimiser": optimiser}
     state = {"modules": modules, "scaler": scaler, "envs": envs}  # all that --resume brings back
-    total = args.num_iterations * args.batch_size
+    total = args.total_timesteps // args.batch_size * args.batch_size
 
     with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         obs, info = envs.reset(seed=args.seed)

@@ -11,10 +11,10 @@ bootstraps from the true last observation; each game is logged once; --clip-vlos
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -37,41 +37,11 @@ ALGORITHM = "ppo_atari"  # a run folder opens only in a script with the same val
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "Breakout-v5"  # an Atari game, as EnvPool names it
-    preset: Literal["fast"] | None = None  # a run short enough for a CPU
     total_timesteps: flags.Steps = 10_000_000  # steps of 4 frames over all envs, rounded down to whole iterations
-    seed: flags.Natural = 1  # seed of the weights, the actions and the games
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: Annotated[int, flags.Range(0, 4096)] = 10  # whole games per evaluation; 0 turns evaluation off
-    eval_sampling: bool = False  # sample the actions in evaluation, as in training, rather than take the likeliest
-    eval_interval: flags.Natural = 0  # steps between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 100_000  # steps between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first game of each evaluation, in colour
-    export_onnx: bool = field(default=False, kw_only=True)  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
-    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
-    cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the rollout and the minibatch step; turn off to use a debugger
-    torch_deterministic: bool = True  # keep XLA from choosing GPU kernels that do not repeat their results
-
-    max_episode_steps: Annotated[int, flags.Range(1, 2**31 - 2)] = 108_000  # as published; EnvPool's is 27,000
-    repeat_action_probability: flags.Fraction = 0.0  # sticky actions; ALE's own v5 ids have 0.25
-    mask_reset_steps: bool = True  # leave EnvPool's reset steps out of the loss
-    bootstrap_time_limits: bool = True  # do not treat the time limit as the end of the game
     num_envs: flags.EnvCount = 8  # envs stepped side by side
     num_steps: flags.Count = 128  # steps per env in each iteration
-
     learning_rate: flags.Positive = 2.5e-4  # Adam's step size
     anneal_lr: bool = True  # lower the learning rate linearly to zero
     gamma: flags.Fraction = 0.99  # discount factor
@@ -86,19 +56,30 @@ class Args:
     max_grad_norm: flags.Positive = 0.5  # limit on the gradient's norm
     target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
 
-    batch_size: flags.Natural = 0  # always recomputed: num_envs * num_steps
-    minibatch_size: flags.Natural = 0  # always recomputed: batch_size // num_minibatches
-    num_iterations: flags.Natural = 0  # always recomputed: total_timesteps // batch_size
+    max_episode_steps: Annotated[int, flags.Range(1, 2**31 - 2)] = 108_000  # as published; EnvPool's is 27,000
+    repeat_action_probability: flags.Fraction = 0.0  # sticky actions; ALE's own v5 ids have 0.25
+    mask_reset_steps: bool = True  # leave EnvPool's reset steps out of the loss
+    bootstrap_time_limits: bool = True  # do not treat the time limit as the end of the game
+
+    seed: flags.Natural = 1  # seed of the weights, the actions and the games
+    eval_episodes: Annotated[int, flags.Range(0, 4096)] = 10  # whole games per evaluation; 0 turns evaluation off
+    eval_sampling: bool = False  # sample the actions in evaluation, as in training, rather than take the likeliest
+    eval_interval: flags.Natural = 0  # steps between evaluations; 0 evaluates only at the end
+    torch_deterministic: bool = True  # keep XLA from choosing GPU kernels that do not repeat their results
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.batch_size // self.num_minibatches
 
     def check(self) -> None:
-        """Refuse impossible values, and fill in the derived sizes."""
-        flags.check(self)
-        self.batch_size = self.num_envs * self.num_steps
-        self.minibatch_size = self.batch_size // self.num_minibatches
-        self.num_iterations = self.total_timesteps // self.batch_size
+        super().check()
         batch = f"--num-envs x --num-steps = {self.batch_size}"
         require(self.batch_size % self.num_minibatches == 0, f"--num-minibatches must divide {batch}")
-        require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
+        require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least {batch}")
 
 
 def make_pool(args: Args, count: int, *entropy: int, **options: Any) -> Any:
@@ -317,7 +298,7 @@ def train(args: Args) -> Path:
     latest = np.full((2, args.num_envs), np.nan)
     state = {"modules": agent, "rng": rng, "latest": latest}  # all that --resume brings back
     policy = agent.part("params")
-    total = args.num_iterations * args.batch_size
+    total = args.total_timesteps // args.batch_size * args.batch_size
     setup = {
         "backend": "envpool",
         "time_limit": args.max_episode_steps,

@@ -32,43 +32,11 @@ ALGORITHM = "ppo_locomotion"  # a run folder opens only in a script with the sam
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: Annotated[str, flags.Alias("env_name")] = "Go1JoystickFlatTerrain"  # a task that ROBOTS has
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 30_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = None  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window, and steer with the keyboard
-    command: tuple[float, float, float] | None = None  # with --evaluate: forward and left in m/s, and turn in rad/s
-    num_eval_envs: flags.EnvCount = 32  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount = 32  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: flags.Natural = 5_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 5_000_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first env in every evaluation
-    export_onnx: bool = False  # write policy.onnx, from raw observation and state to action and next state
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = False  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
-    cuda: bool = True  # use a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX on a GPU, and EnvPool on a CPU
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
-    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
     num_envs: flags.EnvCount = 2048  # envs stepped side by side
     num_steps: flags.Count = 24  # steps per env in each iteration
-
     tracking_weight: flags.NonNegative = 1.5  # factor on the task's two tracking terms
     tracking_width: flags.Positive = 1.0  # factor on the width of linear tracking's bell; the ramp takes it to 1
     gait_weight: flags.NonNegative = 2.0  # weight of stepping in time with the clock...
@@ -94,6 +62,19 @@ class Args:
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
     max_grad_norm: flags.Positive = 1.0  # limit on the joint gradient norm of actor and critic
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
+    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX on a GPU, and EnvPool on a CPU
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's
+    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+
+    command: tuple[float, float, float] | None = None  # with --evaluate: forward and left in m/s, and turn in rad/s
+    num_eval_envs: flags.EnvCount = 32  # evaluation envs stepped side by side
+    eval_episodes: flags.EpisodeCount = 32  # episodes per evaluation; 0 turns evaluation off
+    eval_interval: flags.Natural = 5_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 5_000_000  # transitions between checkpoints; 0 saves only on stopping
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
     @property
     def task(self) -> str:
         return self.env_id.removeprefix("playground/")
@@ -103,8 +84,7 @@ class Args:
         return self.num_envs * self.num_steps
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         joystick.require_listed(self.task, ROBOTS)
         require(self.evaluate or not self.command, "--command steers a saved policy: add --evaluate RUN")
         require(self.ramp_start < self.ramp_end, "--ramp-start must be below --ramp-end")

@@ -35,45 +35,12 @@ ALGORITHM = "ppo_playground"  # a run folder opens only in a script with the sam
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task; also --env_name
-    preset: str | None = None  # "fast", tuned for a CPU, or one of SLM-Lab's specs, such as vnorm or loco_precise
+    preset: str | None = None  # type: ignore[assignment]
+    """"fast", tuned for a CPU, or one of SLM-Lab's specs, such as vnorm or loco_precise"""
     total_timesteps: flags.Steps = 60_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
-    eval_interval: flags.Natural = 10_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 10_000_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first env in every evaluation
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
-    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
-    cuda: bool = True  # use a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
-    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
-    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
-    privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
-    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
-    short_envs: flags.Share = 0.9375  # share of the envs that restart early, in place of Brax's periodic resets
-    short_length: flags.Steps = 480  # transitions after which they restart
     num_envs: flags.EnvCount = 2048  # envs stepped side by side
-
     unroll_length: flags.Count = 30  # transitions per sequence
     batch_size: flags.BatchSize = 1024  # sequences per minibatch; in SLM-Lab's recipe, transitions
     num_minibatches: flags.Count = 32  # minibatches per epoch; SLM-Lab's recipe has as many as one unroll fills
@@ -92,6 +59,24 @@ class Args:
     recipe: Literal["brax", "slm_lab"] = "brax"  # the distribution, targets and optimiser; see the top of this file
     normalize_v_targets: bool = False  # inside the value loss, divide by the targets' running standard deviation
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
+    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
+    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
+    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
+    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    short_envs: flags.Share = 0.9375  # share of the envs that restart early, in place of Brax's periodic resets
+    short_length: flags.Steps = 480  # transitions after which they restart
+
+    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
+    num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
+    eval_episodes: flags.EpisodeCount | None = None  # type: ignore[assignment]
+    """by default one per evaluation env; 0 turns evaluation off"""
+    eval_interval: flags.Natural = 10_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 10_000_000  # transitions between checkpoints; 0 saves only on stopping
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
     @property
     def task(self) -> str:
         return self.env_id.removeprefix("playground/")
@@ -102,8 +87,7 @@ class Args:
         return sequences * self.unroll_length
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         require(self.preset in (None, "fast", *SPECS), f"--preset must be one of fast, {', '.join(SPECS)}")
         if self.recipe == "brax":
             whole = self.batch_size * self.num_minibatches % self.num_envs == 0

@@ -42,45 +42,10 @@ ALGORITHM = "ppo_playground_jax"  # a run folder opens only in a script with the
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task; also --env_name
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 60_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
-    num_seeds: Annotated[int, flags.Range(1, 1024)] = 1  # train --seed and those after it, each into its own folder
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
-    eval_interval: flags.Natural = 10_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 10_000_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first env in every evaluation
-    export_onnx: bool = field(default=False, kw_only=True)  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
-    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
-    cuda: bool = True  # use the GPUs if there are any
-    compile: bool = True  # compile each iteration as one program; turn off to use a debugger
-
-    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto is jax, which is MJX; envpool is refused
-    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
-    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
-    privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
-    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
-    short_envs: flags.Share = 0.9375  # share of the envs that restart early, in place of Brax's periodic resets
-    short_length: flags.Steps = 480  # transitions after which they restart
     num_envs: flags.EnvCount = 2048  # envs stepped side by side
-
     unroll_length: flags.Count = 30  # transitions per sequence
     batch_size: flags.BatchSize = 1024  # sequences per minibatch
     num_minibatches: flags.Count = 32  # minibatches per epoch
@@ -97,6 +62,24 @@ class Args:
     entropy_cost: flags.NonNegative = 0.01  # weight of the entropy bonus
     max_grad_norm: flags.Positive | None = None  # limit on the gradient's norm
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
+    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto is jax, which is MJX; envpool is refused
+    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
+    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
+    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
+    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    short_envs: flags.Share = 0.9375  # share of the envs that restart early, in place of Brax's periodic resets
+    short_length: flags.Steps = 480  # transitions after which they restart
+
+    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
+    num_seeds: Annotated[int, flags.Range(1, 1024)] = 1  # train --seed and those after it, each into its own folder
+    num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
+    eval_episodes: flags.EpisodeCount | None = None  # type: ignore[assignment]
+    """by default one per evaluation env; 0 turns evaluation off"""
+    eval_interval: flags.Natural = 10_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 10_000_000  # transitions between checkpoints; 0 saves only on stopping
+
     @property
     def task(self) -> str:
         return self.env_id.removeprefix("playground/")
@@ -106,8 +89,7 @@ class Args:
         return self.batch_size * self.num_minibatches * self.unroll_length
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         require(self.env_backend != "envpool", "--env-backend envpool cannot be compiled in; use ppo_playground.py")
         whole = self.batch_size * self.num_minibatches % self.num_envs == 0
         require(whole, "--batch-size x --num-minibatches must be a multiple of --num-envs")

@@ -35,47 +35,12 @@ ALGORITHM = "sac_playground"  # a run folder opens only in a script with the sam
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task; also --env_name
-    preset: Literal["fast", "DR128", "DR256", "DR512"] | None = None  # fast is for a CPU; the defaults are DR128
+    preset: Literal["fast", "DR128", "DR256", "DR512"] | None = None  # type: ignore[assignment]
+    """fast is for a CPU; the defaults are DR128"""
     total_timesteps: flags.Steps = 20_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
-    eval_interval: flags.Natural = 2_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 2_000_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
-    capture_video: bool = False  # film the first env in every evaluation
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
-    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
-    cuda: bool = True  # use a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
-    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
-    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
-    privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
-    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
-    short_envs: flags.Share = 0.0  # share of the envs that restart early, to practise starts
-    short_length: flags.Steps = 100  # transitions after which they restart
     num_envs: flags.EnvCount = 128  # envs stepped side by side
-
     update_interval: flags.Count = 4  # steps of the envs in each iteration
     num_updates: flags.Count = 4  # critic steps in each iteration
     batch_size: flags.BatchSize = 2048  # samples per update
@@ -92,6 +57,26 @@ class Args:
     autotune: bool = True  # tune the entropy's weight, from 1, towards an entropy of -1 per action
     alpha: flags.NonNegative = 0.2  # the entropy's weight without --autotune
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
+    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
+    action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
+    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
+    stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
+    short_envs: flags.Share = 0.0  # share of the envs that restart early, to practise starts
+    short_length: flags.Steps = 100  # transitions after which they restart
+
+    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
+    num_eval_envs: flags.EnvCount = 128  # evaluation envs stepped side by side
+    eval_episodes: flags.EpisodeCount | None = None  # type: ignore[assignment]
+    """by default one per evaluation env; 0 turns evaluation off"""
+    eval_interval: flags.Natural = 2_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 2_000_000  # transitions between checkpoints; 0 saves only on stopping
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
     @property
     def task(self) -> str:
         return self.env_id.removeprefix("playground/")
@@ -101,8 +86,7 @@ class Args:
         return self.num_envs * self.update_interval
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         require(self.buffer_size >= self.num_envs, "--buffer-size must be at least --num-envs")
         require(self.total_timesteps >= self.per_iteration, f"--total-timesteps must be at least {self.per_iteration}")
 

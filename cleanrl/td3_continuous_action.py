@@ -33,42 +33,10 @@ ALGORITHM = "td3"  # a run folder opens only in a script with the same value
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "Hopper-v4"  # a Gymnasium id, dm_control/<domain>-<task>-v0, or my_module:MyEnv-v0
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 1_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = field(default=None, kw_only=True)  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
-    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
-    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
-    cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # for the env's constructor
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = field(default=None, kw_only=True)  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
     num_envs: flags.EnvCount = 1  # envs stepped side by side
-    unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
-
     hidden_size: flags.Width = 256  # width of the two hidden layers of the actor and of the critic
     learning_rate: flags.Positive = 3e-4  # Adam's step size, for the actor and the critic
     buffer_size: flags.Steps = 1_000_000  # transitions kept for replay, over all envs
@@ -82,13 +50,23 @@ class Args:
     num_updates: flags.Count = 1  # critic steps per step of the envs, however many envs there are
     policy_frequency: flags.Count = 2  # critic steps per actor step, and steps of the envs per iteration
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
+
+    eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
     @property
     def per_iteration(self) -> int:
         return self.num_envs * self.policy_frequency
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         require(self.buffer_size >= self.num_envs, "--buffer-size must be at least --num-envs")
         iteration = f"--num-envs x --policy-frequency = {self.per_iteration}"
         require(self.total_timesteps >= self.per_iteration, f"--total-timesteps must be at least {iteration}")
