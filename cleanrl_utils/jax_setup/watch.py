@@ -22,7 +22,8 @@ def _is_users(path: str | None, module: str | None) -> bool:
     package = (module or "").partition(".")[0]
     if package in ("cleanrl", "__main__"):
         return True
-    return package != "cleanrl_utils" and bool(path) and not str(path).startswith(_LIBRARIES)
+    is_installed = "site-packages" in str(path) or "dist-packages" in str(path)  # also outside this environment
+    return package != "cleanrl_utils" and bool(path) and not (is_installed or str(path).startswith(_LIBRARIES))
 
 
 def _is_users_class(kind: type) -> bool:
