@@ -114,13 +114,15 @@ class Run:
             self.step += math.prod(info["_episode"].shape) if "_episode" in info else self.width
 
     @contextmanager
-    def stepping(self, actions: Any, store: Callable[..., None]) -> Iterator[None]:
+    def stepping(
+        self, actions: Any, store: Callable[..., None], step: Callable[[Any], Any] | None = None
+    ) -> Iterator[None]:
         """Step the envs, `record` that, and call `store(obs, rewards, terminated, truncated, info)`.
 
         All this comes before the block. With --overlap the step runs beside the block and is stored after it, so the
-        updates lag by exactly one step, on any machine.
+        updates lag by exactly one step, on any machine. `step` is by default that of the state's envs.
         """
-        with overlap.beside(self._simulator_thread, self.envs.step, actions) as result:
+        with overlap.beside(self._simulator_thread, step or self.envs.step, actions) as result:
             if self.settings.overlap:
                 yield
             outcome = result()
