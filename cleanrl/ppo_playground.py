@@ -1,24 +1,23 @@
-"""PPO on MuJoCo Playground in torch: Schulman et al. 2017, arxiv.org/abs/1707.06347
+"""PPO on MuJoCo Playground in torch, with Brax's recipe: Schulman et al. 2017, arxiv.org/abs/1707.06347
 
-By default this is Brax's recipe, as in ppo_playground_jax.py: a tanh-normal policy gathers short sequences, and each
-minibatch of them takes its value targets from the current critic. SLM-Lab's presets use its recipe instead: a plain
-Gaussian, GAE once per rollout, single transitions in minibatches, and each network's gradient clipped on its own.
+As in ppo_playground_jax.py, a tanh-normal policy gathers short sequences, and each minibatch of them takes its value
+targets from the current critic, which may see privileged observations.
 
-    python cleanrl/ppo_playground.py --env-id Go1Handstand --preset loco_precise    # for a GPU
-    python cleanrl/ppo_playground.py --env-id CheetahRun --preset fast              # for a CPU
+    python cleanrl/ppo_playground.py --env-id Go1Handstand                # the published sizes, for a GPU
+    python cleanrl/ppo_playground.py --env-id CheetahRun --preset fast    # for a CPU
 
-Departures from both: every episode starts afresh, task state included; a time limit bootstraps from the true last
+Departures from Brax: every episode starts afresh, task state included; a time limit bootstraps from the true last
 observation; the budget counts transitions and is never overshot; evaluation has no noise.
 """
 
 import math
 import sys
-from collections.abc import Callable
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal
 
 import torch
 from gymnasium.vector import VectorEnv
@@ -29,21 +28,23 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
-ALGORITHM = "ppo_playground"  # a run folder opens only in a script with the same value
+ALGORITHM = "ppo_playground"  # a run folder opens only in a script with the same value and --recipe
+OTHER_RECIPE = "for SLM-Lab's recipe, its presets and its runs, use ppo_playground_slm_lab.py"
 
 
 @dataclass
 class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task; also --env_name
     preset: str | None = None  # type: ignore[assignment]
-    """"fast", tuned for a CPU, or one of SLM-Lab's specs, such as vnorm or loco_precise"""
+    """fast: settings tuned for time to a good score on a CPU"""
     total_timesteps: flags.Steps = 60_000_000  # transitions over all envs, rounded down to whole iterations
     num_envs: flags.EnvCount = 2048  # envs stepped side by side
     unroll_length: flags.Count = 30  # transitions per sequence
-    batch_size: flags.BatchSize = 1024  # sequences per minibatch; in SLM-Lab's recipe, transitions
-    num_minibatches: flags.Count = 32  # minibatches per epoch; SLM-Lab's recipe has as many as one unroll fills
+    batch_size: flags.BatchSize = 1024  # sequences per minibatch
+    num_minibatches: flags.Count = 32  # minibatches per epoch
     num_updates_per_batch: flags.Count = 16  # epochs
     policy_hidden_layer_sizes: list[flags.Width] = field(default_factory=lambda: [32] * 4)  # the actor's widths
     value_hidden_layer_sizes: list[flags.Width] = field(default_factory=lambda: [256] * 5)  # the critic's widths
@@ -56,7 +57,6 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     clipping_epsilon: flags.Positive = 0.3  # how far the probability ratio may move before clipping
     entropy_cost: flags.NonNegative = 0.01  # weight of the entropy bonus
     max_grad_norm: flags.Positive | None = None  # limit on the gradient's norm
-    recipe: Literal["brax", "slm_lab"] = "brax"  # the distribution, targets and optimiser; see the top of this file
     normalize_v_targets: bool = False  # inside the value loss, divide by the targets' running standard deviation
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
@@ -76,6 +76,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     eval_interval: flags.Natural = 10_000_000  # transitions between evaluations; 0 evaluates only at the end
     checkpoint_interval: flags.Natural = 10_000_000  # transitions between checkpoints; 0 saves only on stopping
     torch_deterministic: bool = True  # make cuDNN deterministic
+    recipe: Literal["brax", "slm_lab"] = "brax"  # tells this script's runs from those of ppo_playground_slm_lab.py
 
     @property
     def task(self) -> str:
@@ -83,17 +84,14 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
 
     @property
     def per_iteration(self) -> int:
-        sequences = self.batch_size * self.num_minibatches if self.recipe == "brax" else self.num_envs
-        return sequences * self.unroll_length
+        return self.batch_size * self.num_minibatches * self.unroll_length
 
     def check(self) -> None:
         super().check()
-        require(self.preset in (None, "fast", *SPECS), f"--preset must be one of fast, {', '.join(SPECS)}")
-        if self.recipe == "brax":
-            whole = self.batch_size * self.num_minibatches % self.num_envs == 0
-            require(whole, "--batch-size x --num-minibatches must be a multiple of --num-envs")
-        else:
-            require(self.per_iteration % self.batch_size == 0, "--batch-size must divide --num-envs x --unroll-length")
+        require(self.recipe == "brax", f"--recipe must be brax; {OTHER_RECIPE}")
+        require(self.preset in (None, "fast"), f"--preset must be fast; {OTHER_RECIPE}")
+        whole = self.batch_size * self.num_minibatches % self.num_envs == 0
+        require(whole, "--batch-size x --num-minibatches must be a multiple of --num-envs")
         require(self.total_timesteps >= self.per_iteration, f"--total-timesteps must be at least {self.per_iteration}")
 
 
@@ -110,18 +108,14 @@ def make_env(args: Args, training: bool) -> Any:
 # Networks. An observation is one vector: what the actor sees, followed by what only the critic may see.
 
 
-def swish_network(widths: list[int], initialise: Callable[[Tensor], object]) -> nn.Sequential:
+def swish_network(widths: list[int]) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
         linear = nn.Linear(inputs, outputs)
-        initialise(linear.weight)
+        nn.init.kaiming_uniform_(linear.weight, nonlinearity="linear")  # LeCun's
         nn.init.zeros_(linear.bias)
         layers.extend([linear, nn.SiLU()])
     return layers[:-1]
-
-
-def lecun_uniform(weight: Tensor) -> Tensor:
-    return nn.init.kaiming_uniform_(weight, nonlinearity="linear")
 
 
 class Normaliser(nn.Module):
@@ -146,58 +140,52 @@ class Normaliser(nn.Module):
         return (x - self.mean[: x.shape[-1]].float()) / self.var[: x.shape[-1]].float().sqrt().clamp(1e-6, 1e6)
 
 
-class TanhPolicy(nn.Module):
+class Policy(nn.Module):
     """What acts and is exported: the raw `state` observation to an action in [-1, 1]."""
 
-    def __init__(self, sizes: Sizes, args: Args, initialise: Callable[[Tensor], object]) -> None:
+    def __init__(self, sizes: Sizes, args: Args) -> None:
         super().__init__()
         self.obs_size = sizes.obs_size
         self.normaliser = Normaliser(sizes.critic_obs_size)
-        self.actor = swish_network([sizes.obs_size, *args.policy_hidden_layer_sizes, 2 * sizes.action_size], initialise)
+        self.actor = swish_network([sizes.obs_size, *args.policy_hidden_layer_sizes, 2 * sizes.action_size])
 
     def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The Gaussian's mean and deviation, for a normalised observation."""
         mean, spread = self.actor(obs[..., : self.obs_size]).chunk(2, dim=-1)
         return mean, nn.functional.softplus(spread) + 0.001
 
-    def bound(self, samples: Tensor) -> Tensor:
-        return samples.tanh()
-
-    def log_slope(self, samples: Tensor) -> Tensor:
-        """What `bound` adds to the entropy: log tanh'."""
-        return 2 * (math.log(2) - samples - nn.functional.softplus(-2 * samples))
-
     def forward(self, obs: Tensor) -> Tensor:
-        return self.bound(self.distribution(self.normaliser(obs))[0])
+        return self.distribution(self.normaliser(obs))[0].tanh()
 
 
-class BraxAgent(nn.Module):
+class Agent(nn.Module):
     """All that an update reads and changes."""
 
     def __init__(self, sizes: Sizes, args: Args) -> None:
         super().__init__()
-        self.policy = TanhPolicy(sizes, args, lecun_uniform)
-        self.critic = swish_network([sizes.critic_obs_size, *args.value_hidden_layer_sizes, 1], lecun_uniform)
+        self.policy = Policy(sizes, args)
+        self.critic = swish_network([sizes.critic_obs_size, *args.value_hidden_layer_sizes, 1])
         self.target_moments = Normaliser(1)
-        self.adams: Any = nn.ModuleList([optim.Adam(self.parameters(), args.learning_rate, norm_epsilon=0)])
+        optimiser = optim.Adam(self.parameters(), args.learning_rate, norm_epsilon=0)
+        self.adams = nn.ParameterList([optimiser])  # unlike a ModuleList, it takes torch.optim's too
 
 
 # The maths
 
-
-class Batch(TypedDict, total=False):
-    obs: Tensor  # [step, sequence, critic_obs_size], normalised; until there are targets, with one step more
-    samples: Tensor  # [step, sequence, action_size], before `bound`
-    log_probs: Tensor  # [step, sequence], as is the rest
-    rewards: Tensor  # scaled; at a time limit, with the bootstrap added
-    ended: Tensor
-    targets: Tensor
-    advantages: Tensor
+Rollout = dict[str, Tensor]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [step, sequence, ...], which `make_batch` names
 
 
 def gaussian_log_prob(samples: Tensor, mean: Tensor, std: Tensor) -> Tensor:
     """Before tanh, whose Jacobian cancels in a ratio of probabilities."""
     return (-0.5 * ((samples - mean) / std).square() - std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def tanh_entropy(mean: Tensor, std: Tensor, noise: Tensor) -> Tensor:
+    """The Gaussian's entropy, plus log tanh' at one sample."""
+    samples = mean + std * noise
+    log_slope = 2 * (math.log(2) - samples - nn.functional.softplus(-2 * samples))
+    return (std.log() + 0.5 * math.log(2 * math.pi * math.e) + log_slope).sum(-1)
 
 
 def compute_targets(
@@ -215,120 +203,106 @@ def compute_targets(
     return values[:-1] + traces, deltas + torch.where(ended, 0, gamma * later)
 
 
-def compute_losses(
-    agent: BraxAgent, batch: Batch, values: Tensor, noise: Tensor, value_weight: float, args: Args
-) -> dict[str, Tensor]:
+def compute_losses(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     """The terms of the loss on a minibatch. Each is logged as training/<name>."""
-    advantages = batch["advantages"]
+    values = agent.critic(batch["obs"]).squeeze(-1)
+    targets, advantages = compute_targets(
+        batch["rewards"], values.detach(), batch["ended"], args.discounting, args.gae_lambda
+    )
     advantages = (advantages - advantages.mean()) / (advantages.std(correction=0) + 1e-8)
-    mean, std = agent.policy.distribution(batch["obs"])
+    mean, std = agent.policy.distribution(batch["obs"][:-1])
     ratio = (gaussian_log_prob(batch["samples"], mean, std) - batch["log_probs"]).clamp(-20, 20).exp()
     clipped_ratio = ratio.clamp(1 - args.clipping_epsilon, 1 + args.clipping_epsilon)
     policy_loss = -torch.minimum(ratio * advantages, clipped_ratio * advantages).mean()
 
-    targets = batch["targets"]
+    values = values[:-1]
     if args.normalize_v_targets:
         agent.target_moments.update(targets.reshape(-1, 1))
         scale = agent.target_moments.var.float().sqrt().clamp(min=1)
         targets = (targets / scale).clamp(-10, 10)
         values = (values / scale).clamp(-10, 10)
-    value_loss = value_weight * (targets - values).square().mean()
+    value_loss = 0.25 * (targets - values).square().mean()
 
-    log_slope = agent.policy.log_slope(mean + std * noise)
-    entropy = (std.log() + 0.5 * math.log(2 * math.pi * math.e) + log_slope).sum(-1).mean()
+    entropy = tanh_entropy(mean, std, noise).mean()
     return {"policy_loss": policy_loss, "v_loss": value_loss, "entropy_loss": -args.entropy_cost * entropy}
 
 
 # Training
 
 
-class Rollout(TypedDict):
-    obs: Tensor  # [step, env, size], raw
-    seen: Tensor  # the same as the policy normalised it
-    next_obs: Tensor  # raw; where an episode ended, its true last observation
-    samples: Tensor  # [step, env, action_size]
-    log_probs: Tensor  # [step, env], as is the rest
-    rewards: Tensor
-    terminated: Tensor
-    ended: Tensor  # by termination or by a time limit
-
-
 @compiled(graph=False)
 @torch.no_grad()
-def brax_act(policy: TanhPolicy, raw_obs: Tensor, noise: Tensor, args: Args) -> tuple[Tensor, ...]:
-    """The actions, the samples behind them with their log probabilities, and the normalised observations."""
-    obs = policy.normaliser(raw_obs)
-    mean, std = policy.distribution(obs)
+def act(policy: Policy, raw_obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The actions, and the samples behind them with their log probabilities."""
+    mean, std = policy.distribution(policy.normaliser(raw_obs))
     samples = mean + std * noise
-    return policy.bound(samples), samples, gaussian_log_prob(samples, mean, std), obs
+    return samples.tanh(), samples, gaussian_log_prob(samples, mean, std)
 
 
 @machine.one_torch_thread()
-def roll_out(envs: VectorEnv, obs: Any, policy: TanhPolicy, run: Run, args: Args) -> tuple[Rollout, Tensor]:
+def roll_out(envs: VectorEnv, obs: Any, policy: Policy, run: Run, args: Args) -> tuple[Rollout, Tensor]:
     """An iteration's steps, and the observation that the next one starts from."""
     used = slice(len(policy.normaliser.mean))  # without --privileged-critic, only the actor's part
     action_size = Sizes.of(envs).action_size
-    steps = []
+    columns = defaultdict(list)
     for _ in range(args.per_iteration // envs.num_envs):
+        columns["obs"].append(obs[:, used])  # raw
         noise = torch.randn(envs.num_envs, action_size, device=obs.device)
-        actions, samples, log_probs, seen = RECIPES[args.recipe].act(policy, obs[:, used], noise, args)
-        step = {"obs": obs[:, used], "seen": seen, "samples": samples, "log_probs": log_probs}
+        actions, samples, log_probs = act(policy, obs[:, used], noise)
         obs, rewards, terminated, truncated, info = envs.step(actions)
         run.record(info)
-        step["next_obs"] = last_observations(obs, info)[:, used]
-        steps.append(step | {"rewards": rewards, "terminated": terminated, "ended": terminated | truncated})
-    rollout: Any = {name: torch.stack([step[name] for step in steps]) for name in steps[0]}
-    return rollout, obs
+        columns["next_obs"].append(last_observations(obs, info)[:, used])  # raw
+        columns["samples"].append(samples)
+        columns["log_probs"].append(log_probs)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(terminated | truncated)
+    return stacked(columns), obs
 
 
 @torch.no_grad()
-def cut_into_sequences(agent: BraxAgent, rollout: Rollout, obs: Tensor, args: Args) -> Batch:
-    """Also adds the bootstrap of each time limit to its reward. `obs` is the rollout's, normalised."""
+def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
+    """Normalise a rollout, add the bootstrap of each time limit to its reward, and cut it into sequences."""
+    if args.normalize_observations:  # the statistics take in the whole rollout before the updates
+        agent.policy.normaliser.update(rollout["obs"].flatten(0, 1))
     next_obs = agent.policy.normaliser(rollout["next_obs"])
     rewards = args.reward_scaling * rollout["rewards"]
     timed_out = rollout["ended"] & ~rollout["terminated"]
     rewards[timed_out] += args.discounting * agent.critic(next_obs[timed_out]).squeeze(-1)
-    columns = {"obs": obs, "next_obs": next_obs, "rewards": rewards, "ended": rollout["ended"]}
-    columns |= {"samples": rollout["samples"], "log_probs": rollout["log_probs"]}
-    batch: Any = {name: torch.cat(column.split(args.unroll_length), dim=1) for name, column in columns.items()}
-    batch["obs"] = torch.cat([batch["obs"], batch.pop("next_obs")[-1:]])
+    columns = {
+        "obs": agent.policy.normaliser(rollout["obs"]),
+        "next_obs": next_obs,
+        "samples": rollout["samples"],  # before tanh
+        "log_probs": rollout["log_probs"],
+        "rewards": rewards,
+        "ended": rollout["ended"],
+    }
+    batch = {name: torch.cat(column.split(args.unroll_length), dim=1) for name, column in columns.items()}
+    batch["obs"] = torch.cat([batch["obs"], batch.pop("next_obs")[-1:]])  # so it has one step more
     return batch
 
 
-def brax_batch(agent: BraxAgent, rollout: Rollout, args: Args) -> Batch:
-    """The statistics take in the whole rollout before the updates."""
-    if args.normalize_observations:
-        agent.policy.normaliser.update(rollout["obs"].flatten(0, 1))
-    return cut_into_sequences(agent, rollout, agent.policy.normaliser(rollout["obs"]), args)
-
-
 @compiled()
-def brax_step(agent: BraxAgent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
-    """A gradient step, with targets from the current critic."""
-    values = agent.critic(batch["obs"]).squeeze(-1)
-    targets, advantages = compute_targets(
-        batch["rewards"], values.detach(), batch["ended"], args.discounting, args.gae_lambda
-    )
-    batch = batch | {"obs": batch["obs"][:-1], "targets": targets, "advantages": advantages}
-    losses = compute_losses(agent, batch, values[:-1], noise, 0.25, args)
+def gradient_step(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
+    losses = compute_losses(agent, batch, noise, args)
     optim.descend(agent.adams[0], torch.stack([*losses.values()]).sum(), args.max_grad_norm)
     return {name: loss.detach() for name, loss in losses.items()}
 
 
-def learn(agent: BraxAgent, batch: Any, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the mean of each loss."""
     history = []
     for _ in range(args.num_updates_per_batch):
         order = torch.randperm(batch["ended"].shape[1], device=batch["ended"].device)
         for sequences in order.split(args.batch_size):
             minibatch = {name: column.index_select(1, sequences) for name, column in batch.items()}
-            history.append(RECIPES[args.recipe].step(agent, minibatch, torch.randn_like(minibatch["samples"]), args))
+            history.append(gradient_step(agent, minibatch, torch.randn_like(minibatch["samples"]), args))
     means = {f"training/{name}": torch.stack([losses[name] for losses in history]).mean() for name in history[0]}
     return means | {"training/total_loss": torch.stack(list(means.values())).sum()}
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
-WARM_START = WarmStart(fresh=())
+WARM_START = WarmStart(same=("recipe",))
 
 
 def train(args: Args) -> Path:
@@ -342,7 +316,7 @@ def train(args: Args) -> Path:
     sizes = Sizes.of(envs, args.privileged_critic)
     floats = 8 * (sizes.critic_obs_size + sizes.action_size) * args.per_iteration
     machine.require_memory(4 * floats, "a rollout", "--batch-size or --num-envs", device.index)
-    agent = RECIPES[args.recipe].agent(sizes, args).to(device)
+    agent = Agent(sizes, args).to(device)
     state = {"modules": agent, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.per_iteration * args.per_iteration
 
@@ -353,7 +327,7 @@ def train(args: Args) -> Path:
             for adam in agent.adams:
                 optim.set_learning_rate(adam, learning_rate)
             rollout, obs = roll_out(envs, obs, agent.policy, run, args)
-            metrics = learn(agent, RECIPES[args.recipe].make_batch(agent, rollout, args), args)
+            metrics = learn(agent, make_batch(agent, rollout, args), args)
             run.log({**metrics, "charts/learning_rate": learning_rate, "training/sps": run.speed()})
             if args.eval_episodes != 0 and run.due(args.eval_interval):
                 log_evaluation(run, agent.policy, args)
@@ -365,93 +339,16 @@ def train(args: Args) -> Path:
     return run.folder
 
 
-# SLM-Lab's recipe: what it replaces of the above
-
-
-class ClippedPolicy(TanhPolicy):
-    """A plain Gaussian, whose samples are clipped."""
-
-    def distribution(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        mean, log_std = self.actor(obs[..., : self.obs_size]).chunk(2, dim=-1)
-        return mean, log_std.clamp(-5, 2).exp()
-
-    def bound(self, samples: Tensor) -> Tensor:
-        return samples.clamp(-1, 1)
-
-    def log_slope(self, samples: Tensor) -> Tensor:
-        return torch.zeros_like(samples)
-
-
-def orthogonal(weight: Tensor) -> Tensor:
-    return nn.init.orthogonal_(weight, math.sqrt(2))
-
-
-class SlmLabAgent(BraxAgent):
-    def __init__(self, sizes: Sizes, args: Args) -> None:
-        nn.Module.__init__(self)  # it has the same parts, each built in its own way
-        self.policy = ClippedPolicy(sizes, args, orthogonal)
-        self.critic = swish_network([sizes.critic_obs_size, *args.value_hidden_layer_sizes, 1], orthogonal)
-        self.target_moments = Normaliser(1)
-        self.adams = nn.ModuleList(
-            optim.Adam(network.parameters(), args.learning_rate, epsilon=1e-5, norm_epsilon=0)
-            for network in (self.policy, self.critic)
-        )
-
-
-@compiled(graph=False)
-def slm_lab_act(policy: TanhPolicy, raw_obs: Tensor, noise: Tensor, args: Args) -> tuple[Tensor, ...]:
-    """The statistics move at every step."""
-    if args.normalize_observations:
-        policy.normaliser.update(raw_obs)
-    return brax_act(policy, raw_obs, noise, args)
-
-
-@torch.no_grad()
-def slm_lab_batch(agent: SlmLabAgent, rollout: Rollout, args: Args) -> Any:
-    """GAE once per rollout. Each transition is then a sequence of its own."""
-    batch = cut_into_sequences(agent, rollout, rollout["seen"], args)
-    values = agent.critic(batch["obs"]).squeeze(-1)
-    targets, _ = compute_targets(batch["rewards"], values, batch["ended"], args.discounting, args.gae_lambda)
-    columns: Any = batch | {"obs": batch["obs"][:-1], "targets": targets, "advantages": targets - values[:-1]}
-    return {name: column.flatten(0, 1)[None] for name, column in columns.items()}
-
-
-@compiled()
-def slm_lab_step(agent: SlmLabAgent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
-    """The actor's gradient and the critic's are clipped apart."""
-    losses = compute_losses(agent, batch, agent.critic(batch["obs"]).squeeze(-1), noise, 0.5, args)
-    optim.descend(
-        agent.adams[0],
-        torch.stack([loss for name, loss in losses.items() if name != "v_loss"]).sum(),
-        args.max_grad_norm,
-    )
-    optim.descend(agent.adams[1], losses["v_loss"], args.max_grad_norm)
-    return {name: loss.detach() for name, loss in losses.items()}
-
-
-class Recipe(NamedTuple):
-    agent: type[BraxAgent]
-    act: Callable[..., Any]
-    make_batch: Callable[..., Batch]
-    step: Callable[..., dict[str, Tensor]]
-
-
-RECIPES = {
-    "brax": Recipe(BraxAgent, brax_act, brax_batch, brax_step),
-    "slm_lab": Recipe(SlmLabAgent, slm_lab_act, slm_lab_batch, slm_lab_step),
-}
-
-
 # Evaluation
 
 
 @torch.no_grad()
-def score(policy: TanhPolicy, envs: VectorEnv, args: Args, videos: list[Path]) -> evaluation.Scores:
+def score(policy: Policy, envs: VectorEnv, args: Args, videos: list[Path]) -> evaluation.Scores:
     """Play without noise, with frozen statistics, on seeds of its own."""
     return evaluation.play(envs, lambda obs: policy(obs[:, : policy.obs_size]), args, videos)
 
 
-def log_evaluation(run: Run, policy: TanhPolicy, args: Args) -> None:
+def log_evaluation(run: Run, policy: Policy, args: Args) -> None:
     with closing(playground_vector.evaluation_envs(make_env, args, policy.normaliser.mean.device)) as envs:
         scores = score(policy, envs, args, run.videos(args.capture_video))
     published = {
@@ -462,13 +359,14 @@ def log_evaluation(run: Run, policy: TanhPolicy, args: Args) -> None:
     run.log_evaluation(scores, published)
 
 
-def export_onnx(policy: TanhPolicy, folder: Path) -> None:
+def export_onnx(policy: Policy, folder: Path) -> None:
     seen = slice(policy.obs_size)
     export.write_policy(policy, policy.normaliser.mean[seen], policy.normaliser.var[seen], folder)
 
 
-def load_policy(folder: str, args: Args) -> TanhPolicy:
-    policy = RECIPES[args.recipe].agent(playground_task.sizes(make_env, args, args.privileged_critic), args).policy
+def load_policy(folder: str, args: Args) -> Policy:
+    require(args.recipe == "brax", OTHER_RECIPE)  # its weights would fit, and act differently
+    policy = Policy(playground_task.sizes(make_env, args, args.privileged_critic), args)
     evaluation.load(policy, folder, __file__)
     return policy
 
@@ -484,56 +382,54 @@ def evaluate(args: Args) -> dict[str, float]:
         return score(policy, envs, args, evaluation.videos(args)).summary()
 
 
-# Presets
-
-_Settings = dict[str, Any]  # by the name of the flag
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
 
-def sizes(envs: int, unroll: int, batch: int, epochs: int) -> _Settings:
+def sizes(envs: int, unroll: int, batch: int, epochs: int) -> dict[str, Any]:
     return {"num_envs": envs, "unroll_length": unroll, "batch_size": batch, "num_updates_per_batch": epochs}
 
 
-def networks(actor: list[int], critic: list[int] | None = None) -> _Settings:
+def networks(actor: list[int], critic: list[int] | None = None) -> dict[str, Any]:
     return {"policy_hidden_layer_sizes": actor, "value_hidden_layer_sizes": critic or [256] * 5}
 
 
-def budget(millions: int, short_length: int | None = None) -> _Settings:
+def budget(millions: int, short_length: int | None = None) -> dict[str, Any]:
     """`short_length` is the time between Brax's periodic resets, where that is less than an episode."""
     restarts = {"short_envs": 0.9375, "short_length": short_length} if short_length else {"short_envs": 0.0}
     return {"total_timesteps": millions * 1_000_000, **restarts}
 
 
-_ByTask = dict[tuple[str, ...], _Settings]
-LOCOMOTION = ("Apollo", "Barkour", "Berkeley", "G1", "Go1", "H1", "Op3", "Spot", "T1")
-MANIPULATION = ("Aero", "Aloha", "Leap", "Panda")
+DM_CONTROL = "Acrobot* BallInCup Cartpole* CheetahRun Finger* FishSwim Hopper* Humanoid* Pendulum* PointMass Reacher*"
+DM_CONTROL += " Swimmer* Walker*"
+LOCOMOTION = "Apollo* Barkour* Berkeley* G1* Go1* H1* Op3* Spot* T1*"
+MANIPULATION = "Aero* Aloha* Leap* Panda*"
 WIDE = networks([512, 256, 128], [512, 256, 128]) | {"privileged_critic": True}
 GENTLE = {"clipping_epsilon": 0.2, "entropy_cost": 0.005}
 GRASPING = {"learning_rate": 1e-3, "entropy_cost": 0.02}
-_PANDA = GRASPING | sizes(envs=2048, unroll=10, batch=512, epochs=8)
-# Playground 0.2.0's settings, by the start of a task's name; later entries win. The defaults are dm_control's.
-TASKS: _ByTask = {
-    ("Acrobot", "Swimmer", "WalkerRun"): budget(100, short_length=960),
-    ("BallInCup", "FingerSpin"): {"discounting": 0.95},
-    ("Pendulum",): budget(15) | {"action_repeat": 4, "num_updates_per_batch": 4},
-    LOCOMOTION + MANIPULATION: {"reward_scaling": 1.0, "discounting": 0.97, "learning_rate": 3e-4},
+PANDA = GRASPING | sizes(envs=2048, unroll=10, batch=512, epochs=8)
+TASKS: cli.Table = {  # Playground 0.2.0's settings. The defaults are dm_control's
+    "Acrobot* Swimmer* WalkerRun": budget(100, short_length=960),
+    "BallInCup FingerSpin": {"discounting": 0.95},
+    "Pendulum*": budget(15) | {"action_repeat": 4, "num_updates_per_batch": 4},
+    f"{LOCOMOTION} {MANIPULATION}": {"reward_scaling": 1.0, "discounting": 0.97, "learning_rate": 3e-4},
     LOCOMOTION: {
         **budget(100, short_length=140) | sizes(envs=8192, unroll=20, batch=256, epochs=4) | networks([128] * 4),
         "max_grad_norm": 1.0,
     },
-    ("Go1Joystick",): budget(200, short_length=280) | WIDE,
-    ("Go1Handstand", "Go1Footstand"): budget(100, short_length=320) | WIDE,
-    ("Go1Getup",): budget(50, short_length=160) | WIDE,
-    ("G1", "T1", "Apollo"): budget(200) | WIDE | GENTLE,
-    ("Berkeley",): budget(150, short_length=140) | WIDE | GENTLE,
-    ("AlohaHandOver",): {
+    "Go1Joystick*": budget(200, short_length=280) | WIDE,
+    "Go1Handstand Go1Footstand": budget(100, short_length=320) | WIDE,
+    "Go1Getup": budget(50, short_length=160) | WIDE,
+    "G1* T1* Apollo*": budget(200) | WIDE | GENTLE,
+    "Berkeley*": budget(150, short_length=140) | WIDE | GENTLE,
+    "AlohaHandOver": {
         **budget(100, short_length=240) | sizes(envs=2048, unroll=15, batch=512, epochs=8) | networks([256] * 3),
         **GRASPING,
         "max_grad_norm": 1.0,
     },
-    ("AlohaSinglePegInsertion",): budget(75) | sizes(envs=1024, unroll=40, batch=512, epochs=8) | networks([256] * 4),
-    ("PandaOpenCabinet",): budget(40) | _PANDA,
-    ("PandaPickCube",): budget(20) | _PANDA,
-    ("PandaPickCubeCartesian",): {
+    "AlohaSinglePegInsertion": budget(75) | sizes(envs=1024, unroll=40, batch=512, epochs=8) | networks([256] * 4),
+    "PandaOpenCabinet": budget(40) | PANDA,
+    "PandaPickCube*": budget(20) | PANDA,
+    "PandaPickCubeCartesian": {
         **budget(5) | sizes(envs=1024, unroll=10, batch=256, epochs=8) | networks([256] * 2),
         "num_minibatches": 8,
         "reward_scaling": 0.1,
@@ -541,85 +437,56 @@ TASKS: _ByTask = {
         "entropy_cost": 0.0075,
         "max_grad_norm": 1.0,
     },
-    ("PandaRobotiqPushCube",): {
+    "PandaRobotiqPushCube": {
         **budget(450) | sizes(envs=8192, unroll=100, batch=512, epochs=8) | networks([64] * 4),
         "discounting": 0.994,
         "learning_rate": 6e-4,
         "num_eval_envs": 32,
     },
-    ("Leap", "Aero"): budget(100) | sizes(envs=8192, unroll=40, batch=256, epochs=4) | WIDE,
-    ("LeapCubeReorient",): budget(200) | {"discounting": 0.99},
-    ("Aero",): budget(300),
+    "Leap* Aero*": budget(100) | sizes(envs=8192, unroll=40, batch=256, epochs=4) | WIDE,
+    "LeapCubeReorient": budget(200) | {"discounting": 0.99},
+    "Aero*": budget(300),
 }
-FAST = {
-    **budget(2),
-    **sizes(envs=256, unroll=32, batch=32, epochs=4),
-    **networks([64, 64], [128, 128]),
-    "num_minibatches": 8,
-    "stagger": True,
-    "learning_rate": 2e-3,
-    "final_lr_share": 0.05,
-    "entropy_cost": 0.003,
-    "max_grad_norm": 1.0,
-    "num_eval_envs": 32,
-    "eval_interval": 1_000_000,
-    "checkpoint_interval": 1_000_000,
-}
-FAST_DM_CONTROL = {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 2}  # unless the task has its own
-# These are decided in an episode's first seconds, so most envs practise those.
-_EARLY = ("BallInCup", "CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
-_FAST_TASKS: _ByTask = {
-    _EARLY: {"short_envs": 0.75, "short_length": 50},
-    ("Finger", "WalkerWalk"): sizes(envs=128, unroll=32, batch=16, epochs=8),  # updates cost little beside physics
-    ("Finger",): {"entropy_cost": 0.02},
-    ("FingerTurn",): {"action_repeat": 4, "short_length": 25},
-    ("Pendulum",): {"entropy_cost": 0.01},
-    ("BallInCup",): {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup
-    ("Acrobot", "CartpoleSwingupSparse"): {  # only long pushes find their rewards
+FAST: cli.Table = {
+    "*": {
+        **budget(2),
+        **sizes(envs=256, unroll=32, batch=32, epochs=4),
+        **networks([64, 64], [128, 128]),
+        "num_minibatches": 8,
+        "stagger": True,
+        "learning_rate": 2e-3,
+        "final_lr_share": 0.05,
+        "entropy_cost": 0.003,
+        "max_grad_norm": 1.0,
+        "num_eval_envs": 32,
+        "eval_interval": 1_000_000,
+        "checkpoint_interval": 1_000_000,
+    },
+    DM_CONTROL: {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 2},
+    "BallInCup FingerSpin": {"discounting": 0.95},
+    # These are decided in an episode's first seconds, so most envs practise those.
+    "BallInCup CartpoleBalanceSparse Finger* Hopper* Pendulum* PointMass Reacher* Walker*": {
+        "short_envs": 0.75,
+        "short_length": 50,
+    },
+    "Finger* WalkerWalk": sizes(envs=128, unroll=32, batch=16, epochs=8),  # updates cost little beside physics
+    "Finger*": {"entropy_cost": 0.02},
+    "FingerTurn*": {"action_repeat": 4, "short_length": 25},
+    "Pendulum*": {"action_repeat": 4, "entropy_cost": 0.01},
+    "BallInCup": {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup
+    "Acrobot* CartpoleSwingupSparse": {  # only long pushes find their rewards
         "action_repeat": 12,
         "discounting": 0.97,
         "entropy_cost": 0.05,
         "learning_rate": 1e-3,
     },
 }
-# SLM-Lab's specs, at 96be393. Each replaces the task's settings.
-SLM_LAB = budget(100) | {"recipe": "slm_lab", "reward_scaling": 1.0, "clipping_epsilon": 0.2, "max_grad_norm": 1.0}
-CONTROL = SLM_LAB | sizes(envs=2048, unroll=30, batch=4096, epochs=16) | networks([64] * 2, [256] * 3)
-DECAY = {"final_lr_share": 0.033}
-VNORM = {"normalize_v_targets": True, "batch_size": 2048}
-ROBOT = SLM_LAB | sizes(envs=2048, unroll=20, batch=4096, epochs=4) | networks([128] * 4)
-ROBOT |= {"discounting": 0.97, "learning_rate": 3e-4}
-SPECS: dict[str, _Settings] = {
-    "vnorm": CONTROL | VNORM | DECAY,
-    "constlr": CONTROL,
-    "vnorm_constlr": CONTROL | VNORM,
-    "vnorm_constlr_clip03": CONTROL | VNORM | {"clipping_epsilon": 0.3},
-    "fingerspin": CONTROL | DECAY | {"discounting": 0.95},
-    "pendulum": CONTROL | DECAY | budget(25) | {"num_updates_per_batch": 4, "action_repeat": 4},
-    "humanoid": CONTROL | VNORM | networks([256] * 2, [256] * 3) | {"reward_scaling": 10.0},
-    "loco": ROBOT | {"clipping_epsilon": 0.3},
-    "loco_go1": ROBOT | WIDE | {"clipping_epsilon": 0.3, "privileged_critic": False},
-    "loco_precise": ROBOT | GENTLE,
-    "manip_dexterous": ROBOT | WIDE | {"unroll_length": 40, "discounting": 0.99, "privileged_critic": False},
-    "manip_aloha_peg": ROBOT | {"unroll_length": 40, "num_updates_per_batch": 8} | networks([256] * 4, [256] * 3),
-}
-
-
-def _for_task(table: _ByTask, task: str) -> _Settings:
-    return {name: x for starts, values in table.items() if task.startswith(starts) for name, x in values.items()}
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    if args.preset in SPECS:
-        return {f"preset {args.preset}": SPECS[args.preset]}
-    own = _for_task(TASKS, args.task)
-    chosen = {f"task {args.task}": own} if own else {}
-    if args.preset == "fast":
-        control = {} if args.task.startswith(LOCOMOTION + MANIPULATION) else FAST_DM_CONTROL
-        chosen["preset fast"] = FAST | {name: x for name, x in control.items() if name not in own}
-        chosen["preset fast"] |= _for_task(_FAST_TASKS, args.task)
-    return chosen
+    fast = cli.matching(FAST, args.task) if args.preset == "fast" else {}
+    return {f"task {args.task}": cli.matching(TASKS, args.task), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -414,56 +414,54 @@ def evaluate(args: Args) -> dict[str, float]:
     return evaluator.play(policy, args.seed, evaluation.videos(args)).summary()
 
 
-# Presets
-
-_Settings = dict[str, Any]  # by the name of the flag
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
 
-def sizes(envs: int, unroll: int, batch: int, epochs: int) -> _Settings:
+def sizes(envs: int, unroll: int, batch: int, epochs: int) -> dict[str, Any]:
     return {"num_envs": envs, "unroll_length": unroll, "batch_size": batch, "num_updates_per_batch": epochs}
 
 
-def networks(actor: list[int], critic: list[int] | None = None) -> _Settings:
+def networks(actor: list[int], critic: list[int] | None = None) -> dict[str, Any]:
     return {"policy_hidden_layer_sizes": actor, "value_hidden_layer_sizes": critic or [256] * 5}
 
 
-def budget(millions: int, short_length: int | None = None) -> _Settings:
+def budget(millions: int, short_length: int | None = None) -> dict[str, Any]:
     """`short_length` is the time between Brax's periodic resets, where that is less than an episode."""
     restarts = {"short_envs": 0.9375, "short_length": short_length} if short_length else {"short_envs": 0.0}
     return {"total_timesteps": millions * 1_000_000, **restarts}
 
 
-_ByTask = dict[tuple[str, ...], _Settings]
-LOCOMOTION = ("Apollo", "Barkour", "Berkeley", "G1", "Go1", "H1", "Op3", "Spot", "T1")
-MANIPULATION = ("Aero", "Aloha", "Leap", "Panda")
+DM_CONTROL = "Acrobot* BallInCup Cartpole* CheetahRun Finger* FishSwim Hopper* Humanoid* Pendulum* PointMass Reacher*"
+DM_CONTROL += " Swimmer* Walker*"
+LOCOMOTION = "Apollo* Barkour* Berkeley* G1* Go1* H1* Op3* Spot* T1*"
+MANIPULATION = "Aero* Aloha* Leap* Panda*"
 WIDE = networks([512, 256, 128], [512, 256, 128]) | {"privileged_critic": True}
 GENTLE = {"clipping_epsilon": 0.2, "entropy_cost": 0.005}
 GRASPING = {"learning_rate": 1e-3, "entropy_cost": 0.02}
-_PANDA = GRASPING | sizes(envs=2048, unroll=10, batch=512, epochs=8)
-# Playground 0.2.0's settings, by the start of a task's name; later entries win. The defaults are dm_control's.
-TASKS: _ByTask = {
-    ("Acrobot", "Swimmer", "WalkerRun"): budget(100, short_length=960),
-    ("BallInCup", "FingerSpin"): {"discounting": 0.95},
-    ("Pendulum",): budget(15) | {"action_repeat": 4, "num_updates_per_batch": 4},
-    LOCOMOTION + MANIPULATION: {"reward_scaling": 1.0, "discounting": 0.97, "learning_rate": 3e-4},
+PANDA = GRASPING | sizes(envs=2048, unroll=10, batch=512, epochs=8)
+TASKS: cli.Table = {  # Playground 0.2.0's settings. The defaults are dm_control's
+    "Acrobot* Swimmer* WalkerRun": budget(100, short_length=960),
+    "BallInCup FingerSpin": {"discounting": 0.95},
+    "Pendulum*": budget(15) | {"action_repeat": 4, "num_updates_per_batch": 4},
+    f"{LOCOMOTION} {MANIPULATION}": {"reward_scaling": 1.0, "discounting": 0.97, "learning_rate": 3e-4},
     LOCOMOTION: {
         **budget(100, short_length=140) | sizes(envs=8192, unroll=20, batch=256, epochs=4) | networks([128] * 4),
         "max_grad_norm": 1.0,
     },
-    ("Go1Joystick",): budget(200, short_length=280) | WIDE,
-    ("Go1Handstand", "Go1Footstand"): budget(100, short_length=320) | WIDE,
-    ("Go1Getup",): budget(50, short_length=160) | WIDE,
-    ("G1", "T1", "Apollo"): budget(200) | WIDE | GENTLE,
-    ("Berkeley",): budget(150, short_length=140) | WIDE | GENTLE,
-    ("AlohaHandOver",): {
+    "Go1Joystick*": budget(200, short_length=280) | WIDE,
+    "Go1Handstand Go1Footstand": budget(100, short_length=320) | WIDE,
+    "Go1Getup": budget(50, short_length=160) | WIDE,
+    "G1* T1* Apollo*": budget(200) | WIDE | GENTLE,
+    "Berkeley*": budget(150, short_length=140) | WIDE | GENTLE,
+    "AlohaHandOver": {
         **budget(100, short_length=240) | sizes(envs=2048, unroll=15, batch=512, epochs=8) | networks([256] * 3),
         **GRASPING,
         "max_grad_norm": 1.0,
     },
-    ("AlohaSinglePegInsertion",): budget(75) | sizes(envs=1024, unroll=40, batch=512, epochs=8) | networks([256] * 4),
-    ("PandaOpenCabinet",): budget(40) | _PANDA,
-    ("PandaPickCube",): budget(20) | _PANDA,
-    ("PandaPickCubeCartesian",): {
+    "AlohaSinglePegInsertion": budget(75) | sizes(envs=1024, unroll=40, batch=512, epochs=8) | networks([256] * 4),
+    "PandaOpenCabinet": budget(40) | PANDA,
+    "PandaPickCube*": budget(20) | PANDA,
+    "PandaPickCubeCartesian": {
         **budget(5) | sizes(envs=1024, unroll=10, batch=256, epochs=8) | networks([256] * 2),
         "num_minibatches": 8,
         "reward_scaling": 0.1,
@@ -471,41 +469,44 @@ TASKS: _ByTask = {
         "entropy_cost": 0.0075,
         "max_grad_norm": 1.0,
     },
-    ("PandaRobotiqPushCube",): {
+    "PandaRobotiqPushCube": {
         **budget(450) | sizes(envs=8192, unroll=100, batch=512, epochs=8) | networks([64] * 4),
         "discounting": 0.994,
         "learning_rate": 6e-4,
         "num_eval_envs": 32,
     },
-    ("Leap", "Aero"): budget(100) | sizes(envs=8192, unroll=40, batch=256, epochs=4) | WIDE,
-    ("LeapCubeReorient",): budget(200) | {"discounting": 0.99},
-    ("Aero",): budget(300),
+    "Leap* Aero*": budget(100) | sizes(envs=8192, unroll=40, batch=256, epochs=4) | WIDE,
+    "LeapCubeReorient": budget(200) | {"discounting": 0.99},
+    "Aero*": budget(300),
 }
-FAST = {
-    **budget(2),
-    **sizes(envs=256, unroll=32, batch=32, epochs=4),
-    **networks([64, 64], [128, 128]),
-    "num_minibatches": 8,
-    "stagger": True,
-    "learning_rate": 2e-3,
-    "final_lr_share": 0.05,
-    "entropy_cost": 0.003,
-    "max_grad_norm": 1.0,
-    "num_eval_envs": 32,
-    "eval_interval": 1_000_000,
-    "checkpoint_interval": 1_000_000,
-}
-FAST_DM_CONTROL = {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 2}  # unless the task has its own
-# These are decided in an episode's first seconds, so most envs practise those.
-_EARLY = ("BallInCup", "CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
-_FAST_TASKS: _ByTask = {
-    _EARLY: {"short_envs": 0.75, "short_length": 50},
-    ("Finger", "WalkerWalk"): sizes(envs=128, unroll=32, batch=16, epochs=8),  # updates cost little beside physics
-    ("Finger",): {"entropy_cost": 0.02},
-    ("FingerTurn",): {"action_repeat": 4, "short_length": 25},
-    ("Pendulum",): {"entropy_cost": 0.01},
-    ("BallInCup",): {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup
-    ("Acrobot", "CartpoleSwingupSparse"): {  # only long pushes find their rewards
+FAST: cli.Table = {
+    "*": {
+        **budget(2),
+        **sizes(envs=256, unroll=32, batch=32, epochs=4),
+        **networks([64, 64], [128, 128]),
+        "num_minibatches": 8,
+        "stagger": True,
+        "learning_rate": 2e-3,
+        "final_lr_share": 0.05,
+        "entropy_cost": 0.003,
+        "max_grad_norm": 1.0,
+        "num_eval_envs": 32,
+        "eval_interval": 1_000_000,
+        "checkpoint_interval": 1_000_000,
+    },
+    DM_CONTROL: {"discounting": 0.98, "reward_scaling": 0.1, "action_repeat": 2},
+    "BallInCup FingerSpin": {"discounting": 0.95},
+    # These are decided in an episode's first seconds, so most envs practise those.
+    "BallInCup CartpoleBalanceSparse Finger* Hopper* Pendulum* PointMass Reacher* Walker*": {
+        "short_envs": 0.75,
+        "short_length": 50,
+    },
+    "Finger* WalkerWalk": sizes(envs=128, unroll=32, batch=16, epochs=8),  # updates cost little beside physics
+    "Finger*": {"entropy_cost": 0.02},
+    "FingerTurn*": {"action_repeat": 4, "short_length": 25},
+    "Pendulum*": {"action_repeat": 4, "entropy_cost": 0.01},
+    "BallInCup": {"action_repeat": 4, "total_timesteps": 600_000},  # only a swing finds the cup
+    "Acrobot* CartpoleSwingupSparse": {  # only long pushes find their rewards
         "action_repeat": 12,
         "discounting": 0.97,
         "entropy_cost": 0.05,
@@ -514,19 +515,10 @@ _FAST_TASKS: _ByTask = {
 }
 
 
-def _for_task(table: _ByTask, task: str) -> _Settings:
-    return {name: x for starts, values in table.items() if task.startswith(starts) for name, x in values.items()}
-
-
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    own = _for_task(TASKS, args.task)
-    chosen = {f"task {args.task}": own} if own else {}
-    if args.preset == "fast":
-        control = {} if args.task.startswith(LOCOMOTION + MANIPULATION) else FAST_DM_CONTROL
-        chosen["preset fast"] = FAST | {name: x for name, x in control.items() if name not in own}
-        chosen["preset fast"] |= _for_task(_FAST_TASKS, args.task)
-    return chosen
+    fast = cli.matching(FAST, args.task) if args.preset == "fast" else {}
+    return {f"task {args.task}": cli.matching(TASKS, args.task), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

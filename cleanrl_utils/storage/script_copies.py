@@ -9,6 +9,16 @@ from typing import Any
 from cleanrl_utils import storage
 from cleanrl_utils.errors import require
 
+# (script, flag, value) -> the script that has since taken over such runs
+_MOVED = {("ppo_playground.py", "recipe", "slm_lab"): "ppo_playground_slm_lab.py"}
+
+
+def _todays_name(config: dict[str, Any]) -> str:
+    for (name, flag, value), successor in _MOVED.items():
+        if config["script"] == name and config["args"].get(flag) == value:
+            return successor
+    return str(config["script"])
+
 
 def _names(folder: Path, name: str) -> Any:
     stem = Path(name).stem
@@ -30,7 +40,7 @@ def compare(script: Path, folder: Path, config: dict[str, Any], resuming: bool) 
     last = last_copy(folder, config)
     if last and last.read_bytes() == script.read_bytes():
         return
-    if script.name != config["script"]:
+    if script.name not in (config["script"], _todays_name(config)):
         other = f"{folder} was trained by {config['script']}, whose code differs from {script.name}"
         remedy = f"use {config['script']}" + (f", of which {last} is a copy" if last else "")
         require(not resuming, f"--resume {other}; {remedy}")
@@ -57,7 +67,7 @@ def stock(folder: Path, config: dict[str, Any]) -> Path | None:
     """The package's script that has the same name as the run's, or else the same code."""
     scripts = {path.name: path for path in stock_folder().glob("[!_]*.py")}
     code = copy.read_bytes() if (copy := last_copy(folder, config)) else None
-    return scripts.get(config["script"]) or next((x for x in scripts.values() if x.read_bytes() == code), None)
+    return scripts.get(_todays_name(config)) or next((x for x in scripts.values() if x.read_bytes() == code), None)
 
 
 def find(folder: Path, config: dict[str, Any], named: str | Path | None, how: str) -> Path:

@@ -11,6 +11,7 @@ from playground_helpers import tiny
 
 from cleanrl import ppo_playground as ppo
 from cleanrl import ppo_playground_jax as ppo_jax
+from cleanrl import ppo_playground_slm_lab as slm_lab
 from cleanrl import sac_playground as sac
 from cleanrl_utils import playground
 
@@ -34,9 +35,7 @@ def test_the_entropy_of_a_tanh_normal():
     expected = math.log(2) + 0.5 * math.log(2 * math.pi * math.e) + math.log(1 - math.tanh(1.5) ** 2)
     inputs = [0.5], [2.0], [0.5]
     assert ppo_jax.tanh_entropy(*map(jax.numpy.array, inputs)) == pytest.approx(expected, abs=1e-6)
-    assert ppo.TanhPolicy.log_slope(None, torch.tensor(1.5)) == pytest.approx(
-        math.log(1 - math.tanh(1.5) ** 2), abs=1e-6
-    )
+    assert ppo.tanh_entropy(*map(torch.tensor, inputs)) == pytest.approx(expected, abs=1e-6)
 
 
 def as_flax(network):
@@ -47,14 +46,14 @@ def as_flax(network):
 def twins(flags):
     """A torch agent, and a JAX agent with its weights."""
     torch.manual_seed(0)
-    agent, args = ppo.BraxAgent(SIZES, tiny(ppo).args(flags)), tiny(ppo_jax).args(flags)
+    agent, args = ppo.Agent(SIZES, tiny(ppo).args(flags)), tiny(ppo_jax).args(flags)
     params = {"actor": as_flax(agent.policy.actor), "critic": as_flax(agent.critic)}
     return agent, ppo_jax.initial_agent(jax.random.PRNGKey(0), SIZES, args)._replace(params=params)
 
 
 def random_rollout():
     rng = np.random.default_rng(0)
-    rollout = {name: rng.normal(size=(6, 4, 3)).astype("f") for name in ("obs", "next_obs", "seen")}
+    rollout = {name: rng.normal(size=(6, 4, 3)).astype("f") for name in ("obs", "next_obs")}
     rollout |= {"samples": rng.normal(size=(6, 4, 2)).astype("f"), "rewards": rng.normal(size=(6, 4)).astype("f")}
     rollout |= {"log_probs": rng.normal(-3, 0.5, (6, 4)).astype("f"), "ended": rng.random((6, 4)) < 0.4}
     return rollout | {"terminated": rollout["ended"] & (rng.random((6, 4)) < 0.5)}
@@ -65,7 +64,7 @@ def test_a_time_limit_bootstraps_from_the_last_observation_and_termination_does_
     (agent, agent_jax), tensors = twins(flags), jax.tree.map(torch.tensor, rollout)
     last_values = agent.critic(tensors["next_obs"]).detach().numpy()[..., 0]
     for batch in (
-        ppo.brax_batch(agent, tensors, tiny(ppo).args(flags)),
+        ppo.make_batch(agent, tensors, tiny(ppo).args(flags)),
         ppo_jax.make_batch(agent_jax, rollout, tiny(ppo_jax).args(flags)),
     ):
         for step, env in np.ndindex(6, 4):
@@ -87,7 +86,7 @@ def test_brax_loss_by_hand():
     log_prob = -2 * log_std - math.log(2 * math.pi)
     batch = {"obs": torch.zeros(2, 2, 3), "samples": torch.zeros(1, 2, 2), "ended": torch.zeros(1, 2).bool()}
     batch |= {"rewards": torch.tensor([[3.0, 1]]), "log_probs": torch.tensor([[log_prob - math.log(2), log_prob]])}
-    losses = ppo.brax_step(agent, batch, torch.zeros(1, 2, 2), tiny(ppo).args()).values()
+    losses = ppo.gradient_step(agent, batch, torch.zeros(1, 2, 2), tiny(ppo).args()).values()
     expected = [-(1.3 - 1) / 2, 0.25 * (9 + 1) / 2, -0.01 * (2 * log_std + math.log(2 * math.pi * math.e))]
     assert [x.item() for x in losses] == pytest.approx(expected, rel=1e-5)
 
@@ -95,7 +94,7 @@ def test_brax_loss_by_hand():
 def test_the_two_ppo_scripts_take_the_same_steps():
     flags, rollout = "--no-normalize-observations --max-grad-norm 0.5", random_rollout()
     (agent, agent_jax), args, args_jax = twins(flags), tiny(ppo).args(flags), tiny(ppo_jax).args(flags)
-    batch = ppo.brax_batch(agent, jax.tree.map(torch.tensor, rollout), args)
+    batch = ppo.make_batch(agent, jax.tree.map(torch.tensor, rollout), args)
     arrays, (params, _, adam) = jax.tree.map(np.asarray, batch), agent_jax
     gradient = jax.jit(
         jax.grad(partial(ppo_jax.compute_loss, sim=SIZES, args=args_jax, average=lambda x: x), has_aux=True)
@@ -104,22 +103,22 @@ def test_the_two_ppo_scripts_take_the_same_steps():
         grads, metrics = gradient(params, arrays, noise.numpy())
         changes, adam = ppo_jax.optimiser(args_jax).update(grads, adam)
         params = jax.tree.map(lambda old, change: old + 1e-3 * change, params, changes)
-        for name, loss in ppo.brax_step(agent, batch, noise, args).items():
+        for name, loss in ppo.gradient_step(agent, batch, noise, args).items():
             np.testing.assert_allclose(loss, metrics[name], rtol=1e-4, atol=1e-6)
     ours = {"actor": as_flax(agent.policy.actor), "critic": as_flax(agent.critic)}
     jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=2e-6), ours, params)
 
 
 def test_slm_labs_recipe_has_plain_gae_and_a_scaled_value_loss():
-    args = tiny(ppo).args("--preset vnorm --discounting 0.5 --gae-lambda 0.5 --unroll-length 2")
-    agent = ppo.SlmLabAgent(SIZES, args)
+    args = tiny(slm_lab).args("--preset vnorm --discounting 0.5 --gae-lambda 0.5 --unroll-length 2")
+    agent = slm_lab.Agent(SIZES, args)
     for parameter in agent.parameters():
         parameter.data.zero_()
     rollout = {name: torch.tensor(x[:2, :1]) for name, x in random_rollout().items()}
     rollout |= {"rewards": torch.tensor([[2.0], [8]]), "ended": torch.zeros(2, 1).bool()}
-    batch = ppo.slm_lab_batch(agent, rollout, args)
-    assert batch["advantages"].tolist() == batch["targets"].tolist() == [[4, 8]]  # whose deviation is 2
-    _, value_loss, entropy_loss = ppo.slm_lab_step(agent, batch, torch.zeros(1, 2, 2), args).values()
+    batch = slm_lab.make_batch(agent, rollout, args)
+    assert batch["advantages"].tolist() == batch["targets"].tolist() == [4, 8]  # whose deviation is 2
+    _, value_loss, entropy_loss = slm_lab.gradient_step(agent, batch, args).values()
     assert (value_loss.item(), entropy_loss.item()) == pytest.approx((0.5 * (4 + 16) / 2, -0.028379), rel=1e-4)
 
 
@@ -216,7 +215,7 @@ def test_every_tasks_preset_is_playgrounds_own():
 @pytest.mark.parametrize(
     ("script", "flags", "expected"),
     [
-        (ppo, "--env-id Go1Handstand --preset loco_precise", {"privileged_critic": False, "per_iteration": 40_960}),
+        (slm_lab, "--env-id Go1Handstand --preset loco_precise", {"privileged_critic": False, "per_iteration": 40_960}),
         (ppo, "--env-id playground/FingerSpin --preset fast", {"discounting": 0.95, "stagger": True}),
         (ppo_jax, "--env-id Go1Getup --preset fast", {"privileged_critic": True, "action_repeat": None}),
         (ppo_jax, "--num_timesteps 2e6 --impl warp", {"total_timesteps": 2_000_000, "env_backend": "warp"}),
@@ -241,6 +240,6 @@ def test_presets_and_published_spellings(script, flags, expected):
 
 
 def test_all_of_slm_labs_presets_are_possible():
-    for preset in ppo.SPECS:
-        ppo.parse_args(["--preset", preset]).check()
-    assert len(ppo.SPECS) == 12
+    for preset in slm_lab.SPECS:
+        slm_lab.parse_args(["--preset", preset]).check()
+    assert len(slm_lab.SPECS) == 12

@@ -1,19 +1,34 @@
 """Whole runs of Playground's PPO and SAC, and the envs that are compiled into the JAX script."""
 
 import json
+import re
+import shutil
 
 import jax
 import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import evaluate, only_run, python, read_json, resume, same_weights, scalars, stopping, weights
-from playground_helpers import each_script, each_torch_script, tiny
+from helpers import (
+    ROOT,
+    Launcher,
+    evaluate,
+    only_run,
+    python,
+    read_json,
+    resume,
+    same_weights,
+    scalars,
+    stopping,
+    weights,
+)
+from playground_helpers import ENVS, TINY, each_script, each_torch_script, tiny
 
 from cleanrl import ppo_playground as ppo
 from cleanrl import ppo_playground_jax as ppo_jax
+from cleanrl import ppo_playground_slm_lab as slm_lab
 from cleanrl import sac_playground as sac
-from cleanrl_utils import storage
+from cleanrl_utils import enjoy, policy, storage
 from cleanrl_utils.errors import UserError
 
 
@@ -120,7 +135,7 @@ def test_compiled_training_matches_eager(script, tmp_path):
     assert max(x for name, x in eager.items() if name.endswith((".steps", "0.count"))) == 20
 
 
-@pytest.mark.parametrize(("script", "flags"), [(ppo, ""), (ppo, "--preset loco_precise"), (sac, "")])
+@pytest.mark.parametrize(("script", "flags"), [(ppo, ""), (slm_lab, "--preset loco_precise"), (sac, "")])
 def test_envpools_go1_trains_with_a_privileged_critic_and_exports_a_policy_without(script, flags, tmp_path, capsys):
     flags += " --env-id Go1JoystickFlatTerrain --privileged-critic --eval-episodes 0"
     folder = resume(script, tiny(script).train(tmp_path, flags), "--total-timesteps 144 --export-onnx")
@@ -128,6 +143,66 @@ def test_envpools_go1_trains_with_a_privileged_critic_and_exports_a_policy_witho
     assert weights(folder)["policy.normaliser.mean"].shape == (123,)
     session = onnxruntime.InferenceSession(folder / "policy.onnx")
     assert session.run(None, {"observation": np.zeros((3, 48), "f")})[0].shape == (3, 12)
+
+
+@pytest.mark.parametrize("script", [ppo, slm_lab], ids=["ppo", "slm_lab"])
+def test_torchs_optimisers_can_stand_in_and_resume(script, copy_of, tmp_path):
+    name = script.__name__.removeprefix("cleanrl.")
+    ours = re.search(r"optim\.Adam\((\w+)\.parameters.*", (ROOT / f"cleanrl/{name}.py").read_text())
+    copy = copy_of(name, (ours[0], f"torch.optim.RMSprop({ours[1]}.parameters())"))
+    edited = Launcher(copy, f"{ENVS} {TINY[script]} --eval-episodes 0")
+    whole = edited.train(tmp_path)
+    assert not any(key.startswith("adams.") for key in weights(whole))
+    assert same_weights(resume(copy, edited.stopped(tmp_path / "cut")), whole)
+
+
+@pytest.fixture
+def released_slm_lab_run(tmp_path):
+    """The ppo_playground.py of c4e2297 wrote it, with --preset vnorm."""
+    shutil.unpack_archive(ROOT / "tests/format_2/ppo_playground_slm_lab.zip", tmp_path)
+    return only_run(tmp_path / "runs")
+
+
+def test_a_released_run_of_slm_labs_recipe_plays_and_resumes(released_slm_lab_run, tmp_path):
+    folder = released_slm_lab_run
+    expected = read_json(tmp_path / "expected.json")
+    assert evaluate(slm_lab, folder)["eval_return"] == pytest.approx(expected["stopped"], rel=1e-4)
+    resume(slm_lab, folder)
+    assert read_json(folder / "result.json")["eval_return"] == pytest.approx(
+        expected["resumed"]["eval_return"], rel=1e-3
+    )
+    norms = {key: np.linalg.norm(x.astype(float)) for key, x in weights(folder).items()}
+    assert norms == pytest.approx(expected["weight_norms"], rel=1e-3, abs=1e-5)
+    assert read_json(folder / "config.json")["script"] == "ppo_playground_slm_lab.py"
+
+
+def test_enjoy_and_load_find_its_new_script(released_slm_lab_run, monkeypatch):
+    folder = released_slm_lab_run
+    commands = []
+    monkeypatch.setattr("os.execv", lambda _, command: commands.append(command))
+    enjoy.main([str(folder)])
+    assert commands[0][1].endswith("ppo_playground_slm_lab.py")
+    obs = np.ones((1, 5), "f")
+    np.testing.assert_array_equal(policy.load(folder)(obs), policy.load(folder, slm_lab.__file__)(obs))
+
+
+def test_neither_recipe_takes_the_others_run(released_slm_lab_run, tmp_path):
+    folder = released_slm_lab_run
+    for use in (resume, evaluate, lambda script, run: policy.load(run, script.__file__)):
+        with pytest.raises(UserError, match=r"use ppo_playground_slm_lab\.py"):
+            use(ppo, folder)
+    with pytest.raises(UserError, match="needs --recipe slm_lab"):
+        tiny(ppo).train(tmp_path / "warm", f"--init-from {folder}")
+    shutil.unpack_archive(ROOT / "tests/format_2/ppo_playground.zip", tmp_path / "brax")
+    with pytest.raises(UserError, match=r"use ppo_playground\.py"):
+        evaluate(slm_lab, only_run(tmp_path / "brax/runs"))
+
+
+@pytest.mark.parametrize("flags", ["--preset vnorm", "--recipe slm_lab"])
+def test_the_old_command_line_names_the_new_script(flags, tmp_path):
+    with pytest.raises(UserError, match=r"use ppo_playground_slm_lab\.py"):
+        tiny(ppo).train(tmp_path, flags)
+    assert not list(tmp_path.iterdir())
 
 
 @each_torch_script

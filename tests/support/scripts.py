@@ -51,7 +51,7 @@ FORMAT_2 |= {
     "flashsac_continuous_action": f"{FLASHSAC} --env-id Pendulum-v1 --env-backend gymnasium --num-workers 0",
     "flashsac_playground": f"{FLASHSAC} --env-id CartpoleBalance --num-envs 4 --num-eval-envs 2",
 }
-TINY = FORMAT_2
+TINY = FORMAT_2 | {"ppo_playground_slm_lab": f"{PLAYGROUND} {playground.SLM_LAB} --no-compile"}
 
 
 def quick_for(*quick, among=TINY):
