@@ -279,24 +279,26 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(policy, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 200_000,
-    "num_envs": 8,
-    "train_frequency": 1,
-    "buffer_size": 100_000,
-    "learning_rate": 1e-3,
-    "learning_starts": 2000,
-    "target_network_frequency": 400,
-    "exploration_fraction": 0.2,
-    "end_e": 0.02,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 200_000,
+        "num_envs": 8,
+        "train_frequency": 1,
+        "buffer_size": 100_000,
+        "learning_rate": 1e-3,
+        "learning_starts": 2000,
+        "target_network_frequency": 400,
+        "exploration_fraction": 0.2,
+        "end_e": 0.02,
+    },
 }
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
+    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

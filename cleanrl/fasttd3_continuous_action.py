@@ -12,7 +12,6 @@ hold everything.
 """
 
 import math
-import re
 import sys
 from contextlib import closing
 from copy import deepcopy
@@ -460,7 +459,7 @@ def update_actor(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -
 
 
 class Explorer:
-    """Steps the envs into the replay buffer. Each env has a noise level of its own, drawn anew for each episode."""
+    """Chooses actions and stores their outcomes. Each env has a noise level of its own, drawn anew for each episode."""
 
     def __init__(self, envs: VectorEnv, bounds: Bounds, agent: Agent, replay: ReplayBuffer, args: Args) -> None:
         self.envs = envs
@@ -549,7 +548,8 @@ def train(args: Args) -> Path | None:
             optim.set_learning_rate(critic_adam, critic_lr)
             actor_lr = cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress)
             optim.set_learning_rate(actor_adam, actor_lr)
-            with run.stepping(explorer.choose(), explorer.store):  # with --overlap, the step runs beside this block
+            actions = explorer.choose()
+            with run.stepping(actions, explorer.store, step=envs.step):  # before this block; with --overlap, beside it
                 for _ in range(args.num_updates if learning and replay.written >= args.num_steps else 0):
                     batch = sample(agent, replay, args)
                     metrics |= update_critics(agent, critic_adam, batch, torch.randn_like(batch["actions"]), args)
@@ -568,7 +568,7 @@ def train(args: Args) -> Path | None:
         if args.eval_episodes != 0:
             log_evaluation(run, policy, args, args.render_interval > 0)
         if args.export_onnx and run.folder:
-            write_onnx(policy, run.folder)
+            export_onnx(policy, run.folder)
         run.finish()
     return run.folder
 
@@ -590,7 +590,7 @@ def log_evaluation(run: SharedRun, policy: Any, args: Args, filming: bool) -> No
     run.log_evaluation(scores, {"eval_avg_return": scores.returns.mean(), "eval_avg_length": scores.lengths.mean()})
 
 
-def write_onnx(policy: Any, folder: Path) -> None:
+def export_onnx(policy: Any, folder: Path) -> None:
     export.write_policy(policy, policy[0].normaliser.mean, policy[0].normaliser.var, folder)
 
 
@@ -608,11 +608,11 @@ def evaluate(args: Args) -> dict[str, float]:
     with closing(gym_vector.evaluation_envs(make_env, args, args.capture_video, args.num_eval_envs, device)) as envs:
         policy = load_policy(str(args.evaluate), args).to(device)
         if args.export_onnx:
-            write_onnx(policy, Path(str(args.evaluate)))
+            export_onnx(policy, Path(str(args.evaluate)))
         return score(policy, envs, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
 
 def support(limit: float) -> dict[str, Any]:
@@ -623,15 +623,10 @@ def envs_each(count: int) -> dict[str, Any]:
     return {"num_envs": count, "num_eval_envs": count}
 
 
-HUMANOID_BENCH = ("h1hand-", "h1-")
-ISAAC = ("Isaac-",)
-SUITES: dict[str, dict[str, Any]] = {
-    "HumanoidBench": {"total_timesteps": 100_000},
-    "Isaac Lab": {"total_timesteps": 100_000, "buffer_size": 10_240, "num_atoms": 251} | envs_each(4096) | support(10),
-}
 FRANKA = {"total_timesteps": 20_000, "num_updates": 8, "action_bounds": 3.0} | support(50)
 VELOCITY = {"total_timesteps": 50_000, "num_steps": 8, "num_updates": 4}
-TASKS: dict[str, dict[str, Any]] = {
+TASKS: cli.Table = {
+    "h1-* h1hand-*": {"total_timesteps": 100_000},
     "h1hand-reach-v0": support(2000),
     "h1hand-balance_simple-v0": {"total_timesteps": 200_000},
     "h1hand-balance_hard-v0": {"total_timesteps": 1_000_000},
@@ -642,6 +637,7 @@ TASKS: dict[str, dict[str, Any]] = {
     "h1hand-basketball-v0": {"total_timesteps": 250_000} | support(2000),
     "h1hand-window-v0": {"total_timesteps": 250_000},
     "h1hand-package-v0": support(10_000),
+    "Isaac-*": {"total_timesteps": 100_000, "buffer_size": 10_240, "num_atoms": 251} | envs_each(4096) | support(10),
     "Isaac-Lift-Cube-Franka-v0": FRANKA | envs_each(1024) | {"std_max": 0.8, "disable_bootstrap": True},
     "Isaac-Open-Drawer-Franka-v0": FRANKA,
     "Isaac-Velocity-Flat-H1-v0": VELOCITY | {"total_timesteps": 75_000},
@@ -651,59 +647,60 @@ TASKS: dict[str, dict[str, Any]] = {
     "Isaac-Repose-Cube-Allegro-Direct-v0": support(500),
     "Isaac-Repose-Cube-Shadow-Direct-v0": support(500),
 }
-FAST = {
-    "total_timesteps": 20_000,
-    "bf16": True,
-    "overlap": True,
-    "num_envs": 32,
-    "num_eval_envs": 10,
-    "batch_size": 256,
-    "gamma": 0.98,
-    "num_steps": 3,
-    "num_updates": 2,
-    "use_cdq": False,
-    "weight_decay": 0.0,
-    "std_min": 0.05,
-    "std_max": 0.3,
-    "saturation_penalty": 0.02,  # without it, a task that pays late can leave the actor stuck at its bounds
-    "critic_hidden_dim": 256,
-    "actor_hidden_dim": 256,
-    "critic_learning_rate": 1e-3,
-    "actor_learning_rate": 1e-3,
-    "critic_learning_rate_end": 1e-4,
-    "actor_learning_rate_end": 1e-4,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 20_000,
+        "bf16": True,
+        "overlap": True,
+        "num_envs": 32,
+        "num_eval_envs": 10,
+        "batch_size": 256,
+        "gamma": 0.98,
+        "num_steps": 3,
+        "num_updates": 2,
+        "use_cdq": False,
+        "weight_decay": 0.0,
+        "std_min": 0.05,
+        "std_max": 0.3,
+        "saturation_penalty": 0.02,  # without it, a task that pays late can leave the actor stuck at its bounds
+        "critic_hidden_dim": 256,
+        "actor_hidden_dim": 256,
+        "critic_learning_rate": 1e-3,
+        "actor_learning_rate": 1e-3,
+        "critic_learning_rate_end": 1e-4,
+        "actor_learning_rate_end": 1e-4,
+    },
+    # These tasks' rewards lie from 0 to 1, which this support fits.
+    "dm_control/* h1-stand-* h1-walk-* h1-run-* h1hand-stand-* h1hand-walk-* h1hand-run-*": {
+        "v_min": 0.0,
+        "v_max": 50.0,
+        "num_atoms": 51,
+        "reward_normalization": False,
+    },
+    "dm_control/walker-run-v0": {"short_envs": 0.5, "saturation_penalty": 0.0},  # unsafe on a task that pays late
+    "h1-* h1hand-*": {
+        "total_timesteps": 24_000,
+        "overlap": False,  # these envs get no thread, so the lag would buy nothing
+        "num_envs": 8,  # a step takes 3 ms
+        "num_updates": 1,
+        "gamma": 0.97,
+        "num_steps": 5,
+        "use_cdq": True,
+        "policy_noise": 0.1,
+        "std_min": 0.1,
+        "actor_learning_rate": 3e-4,
+    },
 }
 FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64}  # its blocks are 4 times as wide
-FAST_DM_CONTROL = {"v_min": 0.0, "v_max": 50.0, "num_atoms": 51, "reward_normalization": False}
-UNIT_REWARDS = re.compile(r"dm_control/|h1(hand)?-(stand|walk|run)-")  # from 0 to 1, which that support fits
-FAST_WALKER = {"short_envs": 0.5, "saturation_penalty": 0.0}  # tuned on walker-run, and unsafe on a task that pays late
-FAST_HUMANOID = {
-    "total_timesteps": 24_000,
-    "overlap": False,  # these envs get no thread, so the lag would buy nothing
-    "num_envs": 8,  # a step takes 3 ms
-    "num_updates": 1,
-    "gamma": 0.97,
-    "num_steps": 5,
-    "use_cdq": True,
-    "policy_noise": 0.1,
-    "std_min": 0.1,
-    "actor_learning_rate": 3e-4,
-}
+FAST_SCALED = support(10) | {"reward_normalization": True}  # for a task without a support of its own
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    suite = "HumanoidBench" if args.env_id.startswith(HUMANOID_BENCH) else "Isaac Lab" * args.env_id.startswith(ISAAC)
-    chosen = {f"suite {suite}": SUITES[suite]} if suite else {}
-    chosen |= {f"task {args.env_id}": TASKS[args.env_id]} if args.env_id in TASKS else {}
-    if args.preset == "fast":
-        own_support = any("v_max" in values for values in chosen.values())  # if not, rewards are scaled to fit
-        chosen["preset fast"] = FAST | ({} if own_support else support(10) | {"reward_normalization": True})
-        chosen["preset fast"] |= FAST_DM_CONTROL if UNIT_REWARDS.match(args.env_id) else {}
-        chosen["preset fast"] |= FAST_WALKER if args.env_id == "dm_control/walker-run-v0" else {}
-        chosen["preset fast"] |= FAST_HUMANOID if suite == "HumanoidBench" else {}
-        chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
-    return chosen
+    own = cli.matching(TASKS, args.env_id)
+    fast = ({} if "v_max" in own else FAST_SCALED) | cli.matching(FAST, args.env_id)
+    fast |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
+    return {f"task {args.env_id}": own, "preset fast": fast if args.preset == "fast" else {}}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

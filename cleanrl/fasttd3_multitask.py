@@ -463,7 +463,7 @@ def update_actor(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -
 
 
 class Explorer:
-    """Steps the envs into the replay buffer. Each env has a noise level of its own, drawn anew for each episode."""
+    """Chooses actions and stores their outcomes. Each env has a noise level of its own, drawn anew for each episode."""
 
     def __init__(self, envs: VectorEnv, agent: Agent, replay: ReplayBuffer, args: Args) -> None:
         self.envs = envs
@@ -551,7 +551,8 @@ def train(args: Args) -> Path | None:
             optim.set_learning_rate(critic_adam, critic_lr)
             actor_lr = cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress)
             optim.set_learning_rate(actor_adam, actor_lr)
-            with run.stepping(explorer.choose(), explorer.store):  # with --overlap, the step runs beside this block
+            actions = explorer.choose()
+            with run.stepping(actions, explorer.store, step=envs.step):  # before this block; with --overlap, beside it
                 for _ in range(args.num_updates if learning and replay.written >= args.num_steps else 0):
                     batch = sample(agent, replay, args)
                     metrics |= update_critics(agent, critic_adam, batch, torch.randn_like(batch["actions"]), args)
@@ -624,7 +625,7 @@ def evaluate(args: Args) -> dict[str, float]:
     return scores.summary() | task_successes(scores, TASK_SETS[args.env_id])
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
 MT10 = "ButtonPressTopdown DoorOpen DrawerClose DrawerOpen PegInsertSide PickPlace Push Reach WindowClose WindowOpen"
 MT50 = """
@@ -636,39 +637,41 @@ MT50 = """
     WindowClose WindowOpen
 """
 TASK_SETS = {"MTBench-meta-world-v2-mt10": MT10.split(), "MTBench-meta-world-v2-mt50": MT50.split()}
-TASKS = {"MTBench-meta-world-v2-mt50": {"num_envs": 8192, "num_eval_envs": 8192, "gamma": 0.99}}
-FAST = {
-    "total_timesteps": 30_000,
-    "num_envs": 50,
-    "num_eval_envs": 50,
-    "eval_episodes": 200,
-    "buffer_size": 20_000,
-    "batch_size": 500,
-    "num_steps": 3,
-    "use_cdq": False,
-    "weight_decay": 0.0,
-    "saturation_penalty": 1e-3,
-    "v_min": 0.0,
-    "num_atoms": 51,
-    "std_min": 0.1,
-    "std_max": 0.5,
-    "critic_hidden_dim": 256,
-    "actor_hidden_dim": 256,
-    "task_embedding_dim": 16,
-    "critic_learning_rate": 1e-3,
-    "actor_learning_rate": 5e-4,
-    "critic_learning_rate_end": 1e-4,
-    "actor_learning_rate_end": 1e-4,
+TASKS: cli.Table = {"MTBench-meta-world-v2-mt50": {"num_envs": 8192, "num_eval_envs": 8192, "gamma": 0.99}}
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 30_000,
+        "num_envs": 50,
+        "num_eval_envs": 50,
+        "eval_episodes": 200,
+        "buffer_size": 20_000,
+        "batch_size": 500,
+        "num_steps": 3,
+        "use_cdq": False,
+        "weight_decay": 0.0,
+        "saturation_penalty": 1e-3,
+        "v_min": 0.0,
+        "num_atoms": 51,
+        "std_min": 0.1,
+        "std_max": 0.5,
+        "critic_hidden_dim": 256,
+        "actor_hidden_dim": 256,
+        "task_embedding_dim": 16,
+        "critic_learning_rate": 1e-3,
+        "actor_learning_rate": 5e-4,
+        "critic_learning_rate_end": 1e-4,
+        "actor_learning_rate_end": 1e-4,
+    },
 }
 FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64}  # its blocks are 4 times as wide
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    chosen = {f"task {args.env_id}": TASKS[args.env_id]} if args.env_id in TASKS else {}
-    if args.preset == "fast":
-        chosen["preset fast"] = FAST | (FAST_SIMBA if args.agent == "fasttd3_simbav2" else {})
-    return chosen
+    own = cli.matching(TASKS, args.env_id)
+    fast = cli.matching(FAST, args.env_id)
+    fast |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else {}
+    return {f"task {args.env_id}": own, "preset fast": fast if args.preset == "fast" else {}}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -459,7 +459,7 @@ def update_actor(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -
 
 
 class Explorer:
-    """Steps the envs into the replay buffer. Each env has a noise level of its own, drawn anew for each episode."""
+    """Chooses actions and stores their outcomes. Each env has a noise level of its own, drawn anew for each episode."""
 
     def __init__(self, envs: VectorEnv, agent: Agent, replay: ReplayBuffer, args: Args) -> None:
         self.envs = envs
@@ -546,7 +546,8 @@ def train(args: Args) -> Path | None:
             optim.set_learning_rate(critic_adam, critic_lr)
             actor_lr = cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress)
             optim.set_learning_rate(actor_adam, actor_lr)
-            with run.stepping(explorer.choose(), explorer.store):  # with --overlap, the step runs beside this block
+            actions = explorer.choose()
+            with run.stepping(actions, explorer.store, step=envs.step):  # before this block; with --overlap, beside it
                 for _ in range(args.num_updates if learning and replay.written >= args.num_steps else 0):
                     batch = sample(agent, replay, args)
                     metrics |= update_critics(agent, critic_adam, batch, torch.randn_like(batch["actions"]), args)
@@ -608,17 +609,21 @@ def evaluate(args: Args) -> dict[str, float]:
         return score(policy, envs, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
 HUMANOIDS = [f"{robot}Joystick{ground}Terrain" for robot in ("G1", "T1") for ground in ("Flat", "Rough")]
-GO1 = {"total_timesteps": 50_000, "policy_noise": 0.2, "std_min": 0.2, "std_max": 0.8, "num_updates": 8}
-LEAP = {"gamma": 0.99, "policy_noise": 0.2, "use_cdq": False}
-TASKS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(HUMANOIDS, {"total_timesteps": 100_000}),  # noqa: RUF024
-    **dict.fromkeys(("Go1JoystickFlatTerrain", "Go1JoystickRoughTerrain", "Go1Getup"), GO1),
+TASKS: cli.Table = {
+    "G1Joystick* T1Joystick*": {"total_timesteps": 100_000},
+    "Go1Joystick* Go1Getup": {
+        "total_timesteps": 50_000,
+        "policy_noise": 0.2,
+        "std_min": 0.2,
+        "std_max": 0.8,
+        "num_updates": 8,
+    },
     "CheetahRun": {"num_steps": 3, "policy_noise": 0.1, "std_min": 0.1, "v_min": -500.0, "v_max": 500.0},
-    "LeapCubeReorient": {**LEAP, "num_steps": 3, "v_min": -50.0, "v_max": 50.0},
-    "LeapCubeRotateZAxis": LEAP,
+    "LeapCubeReorient LeapCubeRotateZAxis": {"gamma": 0.99, "policy_noise": 0.2, "use_cdq": False},
+    "LeapCubeReorient": {"num_steps": 3, "v_min": -50.0, "v_max": 50.0},
 }
 TUNED_REWARD = {
     "energy": -5e-5,
@@ -631,26 +636,24 @@ TUNED_REWARD = {
     "ang_vel_xy": -0.3,
     "orientation": -5.0,
 }
-FAST = {
-    "total_timesteps": 24_000,
-    "num_envs": 32,
-    "num_eval_envs": 32,
-    "batch_size": 256,
-    "gamma": 0.99,
-    "num_steps": 5,
-    "num_updates": 2,
-    "critic_hidden_dim": 256,
-    "actor_hidden_dim": 128,
-    "critic_learning_rate": 1e-3,
-    "actor_learning_rate": 3e-4,
-    "critic_learning_rate_end": 1e-4,
-    "actor_learning_rate_end": 1e-4,
-}
-FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
-FAST_SIMBA |= {"actor_learning_rate": 1e-3}  # at this rate the plain actor's tanh can saturate for good
-FAST_GO1 = {"total_timesteps": 45_000, "gamma": 0.97, "num_steps": 3, "actor_learning_rate": 1e-3}
-FAST_GO1 |= {"policy_noise": 0.05, "std_min": 0.05, "std_max": 0.3}  # with more, most rewards are clipped to 0
-FAST_TASKS: dict[str, dict[str, Any]] = {
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 24_000,
+        "num_envs": 32,
+        "num_eval_envs": 32,
+        "batch_size": 256,
+        "gamma": 0.99,
+        "num_steps": 5,
+        "num_updates": 2,
+        "critic_hidden_dim": 256,
+        "actor_hidden_dim": 128,
+        "critic_learning_rate": 1e-3,
+        "actor_learning_rate": 3e-4,
+        "critic_learning_rate_end": 1e-4,
+        "actor_learning_rate_end": 1e-4,
+        "reward_normalization": True,
+    },
+    "CheetahRun LeapCubeReorient": {"reward_normalization": False},  # each has a support of its own
     "BallInCup": {  # only a swing finds the cup, and a swing takes long, strong pushes
         "total_timesteps": 8000,
         "env_kwargs": {"action_repeat": 4},
@@ -661,22 +664,31 @@ FAST_TASKS: dict[str, dict[str, Any]] = {
         "saturation_penalty": 0.01,
     },
     "CartpoleBalance": {"total_timesteps": 6000},
-    **dict.fromkeys(("Go1JoystickFlatTerrain", "Go1JoystickRoughTerrain"), FAST_GO1),
+    "Go1Joystick*": {
+        "total_timesteps": 45_000,
+        "gamma": 0.97,
+        "num_steps": 3,
+        "actor_learning_rate": 1e-3,
+        "policy_noise": 0.05,  # with more noise than these three give, most rewards are clipped to 0
+        "std_min": 0.05,
+        "std_max": 0.3,
+    },
+    # These are decided in an episode's first seconds, so most envs practise those.
+    "CartpoleBalanceSparse Finger* Hopper* Pendulum* PointMass Reacher* Walker*": {"short_envs": 0.75},
 }
-FAST_PLAIN = {"CartpoleBalance": {"total_timesteps": 12_000, "short_envs": 0.75}}  # it must see the pole upright often
-# These are decided in an episode's first seconds, so most envs practise those.
-_EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
+FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
+FAST_SIMBA |= {"actor_learning_rate": 1e-3}  # at this rate the plain actor's tanh can saturate for good
+FAST_PLAIN: cli.Table = {
+    "CartpoleBalance": {"total_timesteps": 12_000, "short_envs": 0.75},  # it must see the pole upright often
+}
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    chosen = {f"task {args.task}": TASKS[args.task]} if args.task in TASKS else {}
-    if args.preset == "fast":
-        own_support = "v_max" in TASKS.get(args.task, {})  # if not, rewards are scaled to fit the default one
-        chosen["preset fast"] = FAST | FAST_TASKS.get(args.task, {}) | {"reward_normalization": not own_support}
-        chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else FAST_PLAIN.get(args.task, {})
-        chosen["preset fast"] |= {"short_envs": 0.75} if args.task.startswith(_EARLY) else {}
-    return chosen
+    own = cli.matching(TASKS, args.task)
+    fast = cli.matching(FAST, args.task)
+    fast |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else cli.matching(FAST_PLAIN, args.task)
+    return {f"task {args.task}": own, "preset fast": fast if args.preset == "fast" else {}}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -11,7 +11,6 @@ return and the held noise restart with each env's episode; --amp is bfloat16; ch
 """
 
 import math
-import re
 import sys
 from contextlib import closing
 from copy import deepcopy
@@ -392,7 +391,7 @@ def hold_lengths(uniform: Tensor, args: Args) -> Tensor:
 
 
 class Explorer(nn.Module):
-    """Steps the envs into the replay buffer. Its tensors are what each env carries from one step to the next."""
+    """Chooses actions and stores their outcomes. Its tensors are what each env carries from one step to the next."""
 
     def __init__(self, envs: VectorEnv, replay: ReplayBuffer, args: Args) -> None:
         super().__init__()
@@ -520,7 +519,8 @@ def train(args: Args) -> Path:
         for _ in run.iterations(args.checkpoint_interval):  # on a GPU, only logging waits for a result
             learning = run.step >= args.learning_starts and len(replay) >= args.n_step
             counts["owed"] += args.updates_per_interaction_step * learning
-            with run.stepping(explorer.choose(policy, learning), explorer.store):  # with --overlap, beside this block
+            actions = explorer.choose(policy, learning)
+            with run.stepping(actions, explorer.store, step=envs.step):  # before this block; with --overlap, beside it
                 while counts["updates"] + 1 <= counts["owed"]:
                     metrics |= learn(agent, replay, explorer.scaler, counts["updates"], args)
                     counts["updates"] += 1
@@ -574,45 +574,45 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(policy, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 800_000,
-    "eval_episodes": 10,
-    "eval_interval": 0,
-    "bf16": True,
-    "overlap": True,
-    "num_envs": 32,
-    "stagger": True,
-    "updates_per_interaction_step": 2.0,
-    "batch_size": 256,
-    "gamma": 0.98,
-    "n_step": 3,
-    "actor_hidden_dim": 64,
-    "actor_num_blocks": 1,
-    "use_cdq": False,
-    "critic_hidden_dim": 128,
-    "critic_num_blocks": 1,
-    "critic_num_bins": 51,
-    "critic_target_update_tau": 0.05,
-    "expansion": 2,
-    "temp_initial_value": 0.003,
-    "learning_rate_peak": 2e-3,
-    "learning_rate_end": 1e-4,
-    "full_actor_schedule": True,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 800_000,
+        "eval_episodes": 10,
+        "eval_interval": 0,
+        "bf16": True,
+        "overlap": True,
+        "num_envs": 32,
+        "stagger": True,
+        "updates_per_interaction_step": 2.0,
+        "batch_size": 256,
+        "gamma": 0.98,
+        "n_step": 3,
+        "actor_hidden_dim": 64,
+        "actor_num_blocks": 1,
+        "use_cdq": False,
+        "critic_hidden_dim": 128,
+        "critic_num_blocks": 1,
+        "critic_num_bins": 51,
+        "critic_target_update_tau": 0.05,
+        "expansion": 2,
+        "temp_initial_value": 0.003,
+        "learning_rate_peak": 2e-3,
+        "learning_rate_end": 1e-4,
+        "full_actor_schedule": True,
+    },
+    # Short episodes hide late rewards, so they are only for the tasks on which they were tried.
+    "dm_control/walker-run-v0 dm_control/hopper-stand-v0 dm_control/humanoid-walk-v0": {"short_envs": 0.5},
+    "HalfCheetah-v?": {"short_envs": 0.5},
+    "dm_control/humanoid-* dm_control/humanoid_CMU-*": {"gamma": 0.99, "n_step": 5},  # getting up pays late
 }
 FAST_LONG = {"actor_hidden_dim": 128, "critic_hidden_dim": 256, "learning_rate_peak": 1e-3}  # from 2M transitions on
-# Short episodes hide late rewards, so they are only for the tasks on which they were tried.
-SHORT_ENV_TASKS = "walker-run|hopper-stand|humanoid-walk|HalfCheetah"
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    fast = FAST | (FAST_LONG if args.total_timesteps >= 2_000_000 else {})
-    if re.search(SHORT_ENV_TASKS, args.env_id):
-        fast["short_envs"] = 0.5
-    if "humanoid" in args.env_id:  # getting up pays late
-        fast |= {"gamma": 0.99, "n_step": 5}
+    fast = cli.matching(FAST, args.env_id) | (FAST_LONG if args.total_timesteps >= 2_000_000 else {})
     return {"preset fast": fast} if args.preset == "fast" else {}
 
 

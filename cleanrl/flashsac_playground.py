@@ -398,7 +398,7 @@ def hold_lengths(uniform: Tensor, args: Args) -> Tensor:
 
 
 class Explorer(nn.Module):
-    """Steps the envs into the replay buffer. Its tensors are what each env carries from one step to the next."""
+    """Chooses actions and stores their outcomes. Its tensors are what each env carries from one step to the next."""
 
     def __init__(self, envs: VectorEnv, replay: ReplayBuffer, args: Args) -> None:
         super().__init__()
@@ -526,7 +526,8 @@ def train(args: Args) -> Path:
         for _ in run.iterations(args.checkpoint_interval):  # on a GPU, only logging waits for a result
             learning = run.step >= args.learning_starts and len(replay) >= args.n_step
             counts["owed"] += args.updates_per_interaction_step * learning
-            with run.stepping(explorer.choose(policy, learning), explorer.store):  # with --overlap, beside this block
+            actions = explorer.choose(policy, learning)
+            with run.stepping(actions, explorer.store, step=envs.step):  # before this block; with --overlap, beside it
                 while counts["updates"] + 1 <= counts["owed"]:
                     metrics |= learn(agent, replay, explorer.scaler, counts["updates"], args)
                     counts["updates"] += 1
@@ -579,41 +580,43 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(policy, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
 HUMANOIDS = [f"{robot}Joystick{ground}Terrain" for robot in ("G1", "T1") for ground in ("Flat", "Rough")]
-FAST = {
-    "total_timesteps": 800_000,
-    "eval_episodes": 10,
-    "num_eval_envs": 10,
-    "eval_interval": 0,
-    "learning_starts": 10_000,
-    "bf16": True,
-    "overlap": True,
-    "num_envs": 32,
-    "stagger": True,
-    "updates_per_interaction_step": 2.0,
-    "batch_size": 256,
-    "gamma": 0.98,
-    "n_step": 3,
-    "actor_hidden_dim": 64,
-    "actor_num_blocks": 1,
-    "use_cdq": False,
-    "critic_hidden_dim": 128,
-    "critic_num_blocks": 1,
-    "critic_num_bins": 51,
-    "critic_target_update_tau": 0.05,
-    "expansion": 2,
-    "temp_initial_value": 0.003,
-    "learning_rate_peak": 2e-3,
-    "learning_rate_end": 1e-4,
-    "full_actor_schedule": True,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 800_000,
+        "eval_episodes": 10,
+        "num_eval_envs": 10,
+        "eval_interval": 0,
+        "learning_starts": 10_000,
+        "bf16": True,
+        "overlap": True,
+        "num_envs": 32,
+        "stagger": True,
+        "updates_per_interaction_step": 2.0,
+        "batch_size": 256,
+        "gamma": 0.98,
+        "n_step": 3,
+        "actor_hidden_dim": 64,
+        "actor_num_blocks": 1,
+        "use_cdq": False,
+        "critic_hidden_dim": 128,
+        "critic_num_blocks": 1,
+        "critic_num_bins": 51,
+        "critic_target_update_tau": 0.05,
+        "expansion": 2,
+        "temp_initial_value": 0.003,
+        "learning_rate_peak": 2e-3,
+        "learning_rate_end": 1e-4,
+        "full_actor_schedule": True,
+    },
 }
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
+    return {"preset fast": cli.matching(FAST, args.task)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

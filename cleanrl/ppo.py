@@ -10,11 +10,12 @@ Departure from CleanRL's script: a time limit bootstraps from the true last obse
 """
 
 import math
+from collections import defaultdict
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +28,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import DISCRETE, Sizes, Takes, choices, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo_discrete"  # a run folder opens only in a script with the same value
@@ -156,15 +158,8 @@ class Agent(nn.Module):
 
 # The maths
 
-
-class Batch(TypedDict):
-    obs: Tensor  # [transition, obs_size], normalised
-    allowed: Tensor  # [transition, component, choice]: the mask that the action was sampled under
-    picks: Tensor  # [transition, component], counted from 0
-    log_probs: Tensor  # [transition], as is the rest
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
+Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `make_batch` names
 
 
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -205,19 +200,11 @@ def log_prob_and_entropy(logits: Tensor, allowed: Tensor, picks: Tensor) -> tupl
     return log_probs.gather(-1, picks[..., None]).sum((-2, -1)), entropy
 
 
-def compute_gae(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    ended: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
+def compute_gae(rollout: Rollout, values: np.ndarray, next_values: np.ndarray, args: Args) -> np.ndarray:
     """Advantages, [step, env]. Only termination removes the bootstrap; any episode end cuts the trace."""
-    advantages = rewards + gamma * np.where(terminated, 0, next_values) - values  # delta_t
-    decay = gamma * gae_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
+    advantages = rollout["rewards"] + args.gamma * np.where(rollout["terminated"], 0, next_values) - values  # delta_t
+    decay = args.gamma * args.gae_lambda * ~rollout["ended"]
+    for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]  # A_t = delta_t + gamma lambda A_t+1
     return advantages
 
@@ -247,16 +234,6 @@ def scale_rewards(rewards: np.ndarray, ended: np.ndarray, state: dict[str, Any],
 # Training
 
 
-class Rollout(NamedTuple):
-    obs: Tensor  # [step, env, obs_size], normalised
-    next_obs: Tensor  # the same; where an episode ended, its true last observation
-    allowed: Tensor  # [step, env, component, choice]
-    picks: Tensor  # [step, env, component]
-    rewards: np.ndarray  # [step, env], as is the rest
-    terminated: np.ndarray
-    ended: np.ndarray  # by termination or by a time limit
-
-
 @compiled(small=True)
 def act(policy: Policy, raw_obs: Tensor, mask: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """A step's normalised observation, what is allowed, the picks, and their action. Gumbel noise makes it a sample."""
@@ -271,50 +248,50 @@ def act(policy: Policy, raw_obs: Tensor, mask: Tensor, noise: Tensor) -> tuple[T
 def roll_out(envs: VectorEnv, raw_obs: np.ndarray, mask: np.ndarray, policy: Policy, run: Run, args: Args) -> Rollout:
     """An iteration's steps. It leaves in `raw_obs` and `mask` what the next one starts from."""
     shared = torch.from_numpy(raw_obs), torch.from_numpy(mask)  # they have the arrays' memory
-    decisions = []
-    outcomes = []
-    last_obs = []
+    columns = defaultdict(list)
+    last_obs = []  # of the episodes that ended
     for noise in torch.distributions.Gumbel(0.0, 1.0).sample((args.num_steps, envs.num_envs, *policy.menu.real.shape)):
-        *decision, actions = act(policy, *shared, noise)
+        obs, allowed, picks, actions = act(policy, *shared, noise)
         raw_obs[:], rewards, terminated, truncated, info = envs.step(actions.numpy())
         mask[:] = info.get("action_mask", True)
         run.record(info)
-        decisions.append(decision)
-        outcomes.append((rewards, terminated, truncated))
+        columns["obs"].append(obs)  # normalised
+        columns["allowed"].append(allowed)
+        columns["picks"].append(picks)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["truncated"].append(truncated)
         if "final_obs" in info:
             last_obs.append(last_observations(raw_obs, info)[terminated | truncated])
-    obs, allowed, picks = map(torch.stack, zip(*decisions, strict=True))
-    rewards, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
-    ended = terminated | truncated
-    next_obs = torch.cat([obs[1:], policy.normalise(shared[0])[None]])
+    rollout = stacked(columns)
+    rollout["ended"] = rollout["terminated"] | rollout["truncated"]
+    rollout["next_obs"] = torch.cat([rollout["obs"][1:], policy.normalise(shared[0])[None]])
     if last_obs:
-        next_obs[ended] = policy.normalise(torch.from_numpy(np.concatenate(last_obs)))
-    return Rollout(obs, next_obs, allowed, picks, rewards, terminated, ended)
+        rollout["next_obs"][rollout["ended"]] = policy.normalise(torch.from_numpy(np.concatenate(last_obs)))
+    return rollout
 
 
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, device: torch.device, args: Args) -> Batch:
     """Score a whole rollout at once, and flatten it to one row per transition."""
-    obs, next_obs, allowed, picks = (column.to(device) for column in rollout[:4])
+    obs, next_obs, allowed, picks = (rollout[name].to(device) for name in ("obs", "next_obs", "allowed", "picks"))
     values = agent.critic(obs).squeeze(-1).cpu().numpy()
     next_values = agent.critic(next_obs).squeeze(-1).cpu().numpy()
-    advantages = compute_gae(
-        rollout.rewards, values, next_values, rollout.terminated, rollout.ended, args.gamma, args.gae_lambda
-    )
-    return Batch(
-        obs=obs.flatten(0, 1),
-        allowed=allowed.flatten(0, 1),
-        picks=picks.flatten(0, 1),
-        log_probs=log_prob_and_entropy(agent.actor(obs), allowed, picks)[0].flatten(),
-        values=obs.new_tensor(values).flatten(),
-        advantages=obs.new_tensor(advantages).flatten(),
-        returns=obs.new_tensor(advantages + values).flatten(),
-    )
+    advantages = compute_gae(rollout, values, next_values, args)
+    return {
+        "obs": obs.flatten(0, 1),  # [transition, obs_size], normalised
+        "allowed": allowed.flatten(0, 1),  # [transition, component, choice]: the mask that it was sampled under
+        "picks": picks.flatten(0, 1),  # [transition, component], counted from 0
+        "log_probs": log_prob_and_entropy(agent.actor(obs), allowed, picks)[0].flatten(),
+        "values": obs.new_tensor(values).flatten(),
+        "advantages": obs.new_tensor(advantages).flatten(),
+        "returns": obs.new_tensor(advantages + values).flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
-    minibatch: Any = {name: column[rows] for name, column in batch.items()}
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, rows: Tensor, args: Args) -> dict[str, Tensor]:
+    minibatch = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch, args)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
@@ -345,9 +322,8 @@ def train(args: Args) -> Path:
     device = torch_setup.set_up(args, work=args.minibatch_size * args.hidden_size)
     envs = gym_vector.training_envs(make_env, args, takes=TAKES)
     obs_size = Sizes.of(envs).obs_size
-    machine.require_memory(
-        16 * (obs_size + args.hidden_size) * args.batch_size, "a rollout", "--num-envs or --num-steps"
-    )
+    size = 16 * (obs_size + args.hidden_size) * args.batch_size
+    machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
     policy = Policy(obs_size, envs.single_action_space, args)
     agent = Agent(obs_size, policy.actor, args).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
@@ -366,7 +342,7 @@ def train(args: Args) -> Path:
             optim.set_learning_rate(optimiser, learning_rate)
             rollout = roll_out(envs, obs, mask, policy, run, args)
             if args.norm_reward:
-                rollout.rewards[:] = scale_rewards(rollout.rewards, rollout.ended, scaler, args.gamma)
+                rollout["rewards"][:] = scale_rewards(rollout["rewards"], rollout["ended"], scaler, args.gamma)
             metrics = learn(agent, optimiser, make_batch(agent, rollout, device, args), args)
             policy.actor.load_state_dict(agent.actor.state_dict())
             run.log({**metrics, "charts/learning_rate": learning_rate})
@@ -375,7 +351,7 @@ def train(args: Args) -> Path:
         if args.eval_episodes:
             run.log_evaluation(score(policy, args, run.videos(args.capture_video)))
         if args.export_onnx:
-            export_onnx(policy, run.folder)
+            export.write_policy(policy, policy.mean, policy.var, run.folder)
         run.finish()
     return run.folder
 
@@ -387,10 +363,6 @@ def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
     """Play the likeliest allowed action, on seeds of its own. The first episodes go to `videos`."""
     with closing(gym_vector.evaluation_envs(make_env, args, filmed=bool(videos), takes=TAKES)) as envs:
         return evaluation.play(envs, evaluation.Player(policy), args, videos)
-
-
-def export_onnx(policy: Policy, folder: Path) -> None:
-    export.write_policy(policy, policy.mean, policy.var, folder)
 
 
 def load_policy(folder: str, args: Args) -> Policy:
@@ -405,29 +377,30 @@ def evaluate(args: Args) -> dict[str, float]:
     torch_setup.set_up(args, work=1)
     policy = load_policy(str(args.evaluate), args)
     if args.export_onnx:
-        export_onnx(policy, Path(str(args.evaluate)))
+        export.write_policy(policy, policy.mean, policy.var, Path(str(args.evaluate)))
     return score(policy, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 500_000,
-    "num_envs": 32,
-    "num_steps": 64,
-    "norm_obs": True,
-    "norm_reward": True,
-    "learning_rate": 2e-3,
-    "update_epochs": 8,
-    "clip_vloss": False,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 500_000,
+        "num_envs": 32,
+        "num_steps": 64,
+        "norm_obs": True,
+        "norm_reward": True,
+        "learning_rate": 2e-3,
+        "update_epochs": 8,
+        "clip_vloss": False,
+    },
+    "Taxi-v?": {"total_timesteps": 1_000_000, "norm_obs": False},  # standardising would magnify its rare one-hot states
 }
-FAST_TAXI = {"total_timesteps": 1_000_000, "norm_obs": False}  # standardising would magnify its rare one-hot states
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    fast = FAST | (FAST_TAXI if args.env_id.startswith("Taxi") else {})
-    return {"preset fast": fast} if args.preset == "fast" else {}
+    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

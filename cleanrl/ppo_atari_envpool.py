@@ -10,11 +10,11 @@ observation; a game that times out is scored, and is not added to the next one.
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +27,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations, pixels
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo_pixels"  # a run folder opens only in a script with the same value
@@ -158,14 +159,8 @@ def initialised(layer: Any, gain: float) -> Any:
 
 # The maths
 
-
-class Batch(TypedDict):
-    obs: Tensor  # [transition, obs_size], uint8
-    picks: Tensor  # [transition], as is the rest: the actions, counted from 0
-    log_probs: Tensor
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
+Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `roll_out` names
 
 
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -199,19 +194,11 @@ def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[s
     return loss, metrics
 
 
-def compute_gae(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    ended: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
+def compute_gae(rollout: Rollout, values: np.ndarray, next_values: np.ndarray, args: Args) -> np.ndarray:
     """Advantages, [step, env]. Only termination removes the bootstrap; any episode end cuts the trace."""
-    advantages = rewards + gamma * np.where(terminated, 0, next_values) - values  # delta_t
-    decay = gamma * gae_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
+    advantages = rollout["rewards"] + args.gamma * np.where(rollout["terminated"], 0, next_values) - values  # delta_t
+    decay = args.gamma * args.gae_lambda * ~rollout["ended"]
+    for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]  # A_t = delta_t + gamma lambda A_t+1
     return advantages
 
@@ -238,36 +225,39 @@ def roll_out(envs: VectorEnv, obs: np.ndarray, agent: Agent, games: deque[float]
     all_obs = torch.empty(args.num_steps, *obs.shape, dtype=torch.uint8, device=device)
     noise = torch.distributions.Gumbel(0.0, 1.0).sample((*all_obs.shape[:2], agent.actor.out_features)).to(device)
     last_values = np.zeros(all_obs.shape[:2])  # of the observations at which a time limit fell
-    decisions = []
-    outcomes = []
+    columns = defaultdict(list)
     for t in range(args.num_steps):
         all_obs[t] = torch.from_numpy(obs)
-        decisions.append(act(agent, all_obs[t], noise[t], args))
-        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + decisions[t][0].cpu().numpy())
+        picks, log_probs, values = act(agent, all_obs[t], noise[t], args)
+        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + picks.cpu().numpy())
         run.record(info)
-        outcomes.append((rewards, terminated, terminated | truncated))
+        columns["picks"].append(picks)
+        columns["log_probs"].append(log_probs)
+        columns["values"].append(values)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(terminated | truncated)
         if truncated.any():
             last_values[t] = value(last_observations(obs, info))
         if "_episode" in info:
             games.extend(info["episode"]["r"][info["_episode"]].tolist())
-    picks, log_probs, values = map(torch.stack, zip(*decisions, strict=True))
-    rewards, terminated, ended = map(np.array, zip(*outcomes, strict=True))
-    estimates = np.vstack([values.cpu().numpy(), value(obs)])
-    next_values = np.where(ended, last_values, estimates[1:])
-    advantages = compute_gae(rewards, estimates[:-1], next_values, terminated, ended, args.gamma, args.gae_lambda)
-    return Batch(
-        obs=all_obs.flatten(0, 1),
-        picks=picks.flatten(),
-        log_probs=log_probs.flatten(),
-        values=values.flatten(),
-        advantages=values.new_tensor(advantages).flatten(),
-        returns=values.new_tensor(advantages + estimates[:-1]).flatten(),
-    )
+    rollout = stacked(columns)
+    estimates = np.vstack([rollout["values"].cpu().numpy(), value(obs)])
+    next_values = np.where(rollout["ended"], last_values, estimates[1:])
+    advantages = compute_gae(rollout, estimates[:-1], next_values, args)
+    return {
+        "obs": all_obs.flatten(0, 1),  # [transition, obs_size], uint8
+        "picks": rollout["picks"].flatten(),  # the actions, counted from 0
+        "log_probs": rollout["log_probs"].flatten(),
+        "values": rollout["values"].flatten(),
+        "advantages": values.new_tensor(advantages).flatten(),
+        "returns": values.new_tensor(advantages + estimates[:-1]).flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
-    minibatch: Any = {name: column[rows] for name, column in batch.items()}
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, rows: Tensor, args: Args) -> dict[str, Tensor]:
+    minibatch = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch, args)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
@@ -298,9 +288,8 @@ def train(args: Args) -> Path:
     device = torch_setup.set_up(args)
     envs = gym_vector.training_envs(make_env, args, takes=TAKES)
     obs_size = Sizes.of(envs).obs_size
-    machine.require_memory(
-        obs_size * (args.batch_size + 16 * args.minibatch_size), "a rollout", "--num-envs or --num-steps"
-    )
+    size = obs_size * (args.batch_size + 16 * args.minibatch_size)
+    machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
     agent = Agent(obs_size, envs.single_action_space, pixels.layout_of_envs(envs), args).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
     games: deque[float] = deque(maxlen=20)  # the latest scores
@@ -358,28 +347,30 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(agent, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 1_000_000,
-    "eval_interval": 0,
-    "bf16": True,
-    "num_envs": 32,
-    "num_steps": 32,
-    "screen_size": 42,
-    "norm_obs": True,
-    "channels": 16,
-    "hidden_size": 256,
-    "learning_rate": 1e-3,
-    "update_epochs": 3,
-    "clip_coef": 0.2,
-    "clip_vloss": False,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 1_000_000,
+        "eval_interval": 0,
+        "bf16": True,
+        "num_envs": 32,
+        "num_steps": 32,
+        "screen_size": 42,
+        "norm_obs": True,
+        "channels": 16,
+        "hidden_size": 256,
+        "learning_rate": 1e-3,
+        "update_epochs": 3,
+        "clip_coef": 0.2,
+        "clip_vloss": False,
+    },
 }
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
+    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -385,14 +385,14 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(params, network, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {"total_timesteps": 400_000, "anneal_lr": False}  # the published update, for a shorter run
+FAST: cli.Table = {"*": {"total_timesteps": 400_000, "anneal_lr": False}}  # the published update, for a shorter run
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
+    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -10,10 +10,11 @@ normalisers, saved with the policy and frozen for evaluation; the reward scaler'
 """
 
 import math
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +28,7 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, gym_task, gym_vector, last_observations
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo"  # a run folder opens only in a script with the same value
@@ -142,14 +144,8 @@ class Policy(nn.Module):
 
 # The maths
 
-
-class Batch(TypedDict):
-    obs: Tensor  # [transition, obs_size], normalised
-    actions: Tensor  # [transition, action_size], as sampled, before the bounds
-    log_probs: Tensor  # [transition], as is the rest
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
+Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `make_batch` names
 
 
 def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
@@ -187,19 +183,11 @@ def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[s
     return loss, metrics
 
 
-def compute_gae(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    ended: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
+def compute_gae(rollout: Rollout, values: np.ndarray, next_values: np.ndarray, args: Args) -> np.ndarray:
     """Advantages, [step, env]. Only termination removes the bootstrap; any episode end cuts the trace."""
-    advantages = rewards + gamma * np.where(terminated, 0, next_values) - values  # delta_t
-    decay = gamma * gae_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
+    advantages = rollout["rewards"] + args.gamma * np.where(rollout["terminated"], 0, next_values) - values  # delta_t
+    decay = args.gamma * args.gae_lambda * ~rollout["ended"]
+    for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]  # A_t = delta_t + gamma lambda A_t+1
     return advantages
 
@@ -229,15 +217,6 @@ def scale_rewards(rewards: np.ndarray, ended: np.ndarray, state: dict[str, Any],
 # Training
 
 
-class Rollout(TypedDict):
-    obs: np.ndarray  # [step, env, obs_size], normalised
-    next_obs: np.ndarray  # the same; where an episode ended, its true last observation
-    actions: np.ndarray  # [step, env, action_size]
-    rewards: np.ndarray  # [step, env], as is the rest
-    terminated: np.ndarray
-    ended: np.ndarray  # by termination or by a time limit
-
-
 @compiled(small=True)
 def act(policy: Policy, raw_obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """A training step's normalised observation, its sampled action, and that action within the env's bounds."""
@@ -248,61 +227,51 @@ def act(policy: Policy, raw_obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor,
 
 @torch.no_grad()
 @machine.one_torch_thread()
-def roll_out(
-    envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, run: Run, args: Args
-) -> tuple[Rollout, np.ndarray]:
-    """An iteration's steps, and the raw observation that the next one starts from."""
-    choices = []
-    outcomes = []
-    last_obs = []
-    raw_obs = raw_obs.copy()
+def roll_out(envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, run: Run, args: Args) -> Rollout:
+    """An iteration's steps. It leaves in `raw_obs` what the next one starts from."""
+    columns = defaultdict(list)
+    last_obs = []  # of the episodes that ended
     shared = torch.from_numpy(raw_obs)  # it has raw_obs's memory
     for noise in torch.randn(args.num_steps, envs.num_envs, len(std)) * std:
         obs, actions, bounded_actions = act(policy, shared, noise)
         raw_obs[:], rewards, terminated, truncated, info = envs.step(bounded_actions.numpy())
         run.record(info)
-        choices.append((obs, actions))
-        outcomes.append((rewards, terminated, truncated))
+        columns["obs"].append(obs)  # normalised
+        columns["actions"].append(actions)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["truncated"].append(truncated)
         if "final_obs" in info:
             final = last_observations(raw_obs, info)[terminated | truncated]
             last_obs.append(policy.observe(torch.from_numpy(final)))
-    all_obs, all_actions = (torch.stack(column).numpy() for column in zip(*choices, strict=True))
-    rewards, terminated, truncated = map(np.array, zip(*outcomes, strict=True))
-    ended = terminated | truncated
-    next_obs = np.concatenate([all_obs[1:], policy.normalise(shared)[None].numpy()])
+    rollout = stacked(columns)
+    rollout["ended"] = rollout["terminated"] | rollout["truncated"]
+    rollout["next_obs"] = torch.cat([rollout["obs"][1:], policy.normalise(shared)[None]])
     if last_obs:
-        next_obs[ended] = torch.cat(last_obs).numpy()
-    rollout = Rollout(
-        obs=all_obs, next_obs=next_obs, actions=all_actions, rewards=rewards, terminated=terminated, ended=ended
-    )
-    return rollout, raw_obs
+        rollout["next_obs"][rollout["ended"]] = torch.cat(last_obs)
+    return rollout
 
 
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Score a whole rollout at once, and flatten it to one row per transition."""
-    device = agent.log_std.device
-    obs = torch.from_numpy(rollout["obs"]).to(device)
-    next_obs = torch.from_numpy(rollout["next_obs"]).to(device)
-    actions = torch.from_numpy(rollout["actions"]).to(device)
+    obs, next_obs, actions = (rollout[name].to(agent.log_std.device) for name in ("obs", "next_obs", "actions"))
     values = agent.critic(obs).squeeze(-1).cpu().numpy()
     next_values = agent.critic(next_obs).squeeze(-1).cpu().numpy()
-    advantages = compute_gae(
-        rollout["rewards"], values, next_values, rollout["terminated"], rollout["ended"], args.gamma, args.gae_lambda
-    )
-    return Batch(
-        obs=obs.flatten(0, 1),
-        actions=actions.flatten(0, 1),
-        log_probs=gaussian_log_prob(actions, agent.actor(obs), agent.log_std).flatten(),
-        values=obs.new_tensor(values).flatten(),
-        advantages=obs.new_tensor(advantages).flatten(),
-        returns=obs.new_tensor(advantages + values).flatten(),
-    )
+    advantages = compute_gae(rollout, values, next_values, args)
+    return {
+        "obs": obs.flatten(0, 1),  # [transition, obs_size], normalised
+        "actions": actions.flatten(0, 1),  # [transition, action_size], as sampled, before the bounds
+        "log_probs": gaussian_log_prob(actions, agent.actor(obs), agent.log_std).flatten(),
+        "values": obs.new_tensor(values).flatten(),
+        "advantages": obs.new_tensor(advantages).flatten(),
+        "returns": obs.new_tensor(advantages + values).flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
-    minibatch: Any = {name: column[rows] for name, column in batch.items()}
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, rows: Tensor, args: Args) -> dict[str, Tensor]:
+    minibatch = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch, args)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
@@ -355,7 +324,7 @@ def train(args: Args) -> Path:
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
             optim.set_learning_rate(optimiser, learning_rate)
-            rollout, obs = roll_out(envs, obs, policy, agent.log_std.detach().exp().cpu(), run, args)
+            rollout = roll_out(envs, obs, policy, agent.log_std.detach().exp().cpu(), run, args)
             rollout["rewards"] = scale_rewards(rollout["rewards"], rollout["ended"], scaler, args.gamma)
             metrics = learn(agent, optimiser, make_batch(agent, rollout, args), args)
             policy.actor.load_state_dict(agent.actor.state_dict())
@@ -365,7 +334,7 @@ def train(args: Args) -> Path:
         if args.eval_episodes:
             run.log_evaluation(score(policy, args, run.videos(args.capture_video)))
         if args.export_onnx:
-            export_onnx(policy, run.folder)
+            export.write_policy(policy, policy.mean, policy.var, run.folder)
         run.finish()
     return run.folder
 
@@ -380,10 +349,6 @@ def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
         return evaluation.play(envs, lambda obs: policy(torch.from_numpy(obs)).numpy(), args, videos)
 
 
-def export_onnx(policy: Policy, folder: Path) -> None:
-    export.write_policy(policy, policy.mean, policy.var, folder)
-
-
 def load_policy(folder: str, args: Args) -> Policy:
     policy = Policy(*gym_vector.spaces(make_env, args), args)
     evaluation.load(policy, folder, __file__)
@@ -396,42 +361,38 @@ def evaluate(args: Args) -> dict[str, float]:
     torch_setup.set_up(args, work=1)
     policy = load_policy(str(args.evaluate), args)
     if args.export_onnx:
-        export_onnx(policy, Path(str(args.evaluate)))
+        export.write_policy(policy, policy.mean, policy.var, Path(str(args.evaluate)))
     return score(policy, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 3_000_000,
-    "num_envs": 32,
-    "num_steps": 128,
-    "stagger": True,
-    "rescale_actions": True,
-    "hidden_size": 128,
-    "learning_rate": 1e-3,
-    "gamma": 0.98,
-    "num_minibatches": 8,
-    "update_epochs": 8,
-    "clip_vloss": False,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 3_000_000,
+        "num_envs": 32,
+        "num_steps": 128,
+        "stagger": True,
+        "rescale_actions": True,
+        "hidden_size": 128,
+        "learning_rate": 1e-3,
+        "gamma": 0.98,
+        "num_minibatches": 8,
+        "update_epochs": 8,
+        "clip_vloss": False,
+    },
+    # Short envs practise starts, and ruin a task that pays late.
+    "dm_control/walker-* dm_control/cheetah-* dm_control/hopper-*": {"short_envs": 0.75},
+    "dm_control/finger-* dm_control/pendulum-*": {"short_envs": 0.75},
+    "dm_control/cartpole-swingup-v0": {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01},
+    "dm_control/cartpole-swingup_sparse-v0": {"gamma": 0.99, "ent_coef": 0.01},
+    "dm_control/dog-*": {"num_steps": 32, "num_minibatches": 4, "gae_lambda": 0.8},  # dear steps, so more updates
 }
-# Short envs practise starts, and ruin a task that pays late. They are for these domains of dm_control.
-SHORT_ENV_TASKS = tuple(f"dm_control/{domain}-" for domain in ("walker", "cheetah", "finger", "hopper", "pendulum"))
-FAST_SWINGUP = {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01}
-_FAST_SPARSE = {"gamma": 0.99, "ent_coef": 0.01}
-_FAST_DOG = {"num_steps": 32, "num_minibatches": 4, "gae_lambda": 0.8}  # its steps are dear, so it updates more often
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    chosen: dict[str, dict[str, Any]] = {}
-    task = args.env_id.removeprefix("dm_control/").split("-v")[0]
-    if args.preset == "fast":
-        chosen["preset fast"] = FAST | ({"short_envs": 0.75} if args.env_id.startswith(SHORT_ENV_TASKS) else {})
-        chosen["preset fast"] |= FAST_SWINGUP if task == "cartpole-swingup" else {}
-        chosen["preset fast"] |= _FAST_SPARSE if task == "cartpole-swingup_sparse" else {}
-        chosen["preset fast"] |= _FAST_DOG if task.startswith("dog-") else {}
-    return chosen
+    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

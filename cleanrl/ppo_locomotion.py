@@ -11,11 +11,12 @@ The clock and the mirrored mean are ideas from github.com/kevinzakka/mjbatch, an
 
 import math
 import sys
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, joystick, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo_locomotion"  # a run folder opens only in a script with the same value
@@ -265,13 +267,8 @@ class Agent(nn.Module):
 
 # The maths
 
-
-class Batch(TypedDict):
-    inputs: Tensor  # [transition, 2 + critic_obs_size], not normalised
-    samples: Tensor  # [transition, action_size], before clipping
-    log_probs: Tensor  # [transition], as is the rest
-    advantages: Tensor
-    returns: Tensor
+Rollout = dict[str, Tensor]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `make_batch` names
 
 
 def compute_loss(agent: Agent, batch: Batch, ramp: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -304,15 +301,6 @@ def compute_gae(deltas: Tensor, ended: Tensor, decay: float) -> Tensor:
 # Training
 
 
-class Rollout(NamedTuple):
-    inputs: Tensor  # [step, env, 2 + critic_obs_size]
-    next_inputs: Tensor  # the same; where an episode ended, from its true last observation
-    samples: Tensor  # [step, env, action_size]
-    rewards: Tensor  # [step, env], as is the rest
-    terminated: Tensor
-    ended: Tensor  # by termination or by a time limit
-
-
 @compiled(graph=False)
 def act(policy: Policy, obs: Tensor, state: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The networks' inputs, a sample, its action, and the policy's next state."""
@@ -328,7 +316,7 @@ def roll_out(
     envs: joystick.RewardTerms, obs: Tensor, memory: Tensor, policy: Policy, ramp: Tensor, run: Run, args: Args
 ) -> Rollout:
     """An iteration's steps. It leaves in `obs` and `memory` what the next one starts from."""
-    steps = []
+    columns = defaultdict(list)
     for noise in torch.randn(args.num_steps, envs.num_envs, len(policy.log_std), device=obs.device):
         inputs, samples, actions, next_state = act(policy, obs, memory, noise)
         obs[:], _, terminated, truncated, info = envs.step(actions)
@@ -339,32 +327,42 @@ def roll_out(
         run.record(info)
         ended = terminated | truncated
         memory[:] = next_state * ~ended[:, None]
-        steps.append((inputs, policy.inputs(next_obs, next_state), samples, rewards, terminated, ended))
-    return Rollout(*map(torch.stack, zip(*steps, strict=True)))
+        columns["inputs"].append(inputs)
+        columns["next_inputs"].append(policy.inputs(next_obs, next_state))
+        columns["samples"].append(samples)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(ended)
+    return stacked(columns)
 
 
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Score a whole rollout at once, and flatten it to one row per transition."""
-    inputs = rollout.inputs.flatten(0, 1)
-    samples = rollout.samples.flatten(0, 1)
+    inputs = rollout["inputs"].flatten(0, 1)
+    samples = rollout["samples"].flatten(0, 1)
     log_probs = gaussian_log_prob(samples, agent.policy.mean(inputs), agent.policy.log_std)
-    values = agent.value(rollout.inputs)
-    next_values = agent.value(rollout.next_inputs) * ~rollout.terminated
-    deltas = (1 - args.gamma) * rollout.rewards + args.gamma * next_values - values  # a value is a mean reward
-    advantages = compute_gae(deltas, rollout.ended, args.gamma * args.gae_lambda).flatten()
-    returns = advantages + values.flatten()
-    return Batch(inputs=inputs, samples=samples, log_probs=log_probs, advantages=advantages, returns=returns)
+    values = agent.value(rollout["inputs"])
+    next_values = agent.value(rollout["next_inputs"]) * ~rollout["terminated"]
+    deltas = (1 - args.gamma) * rollout["rewards"] + args.gamma * next_values - values  # a value is a mean reward
+    advantages = compute_gae(deltas, rollout["ended"], args.gamma * args.gae_lambda).flatten()
+    return {
+        "inputs": inputs,  # [transition, 2 + critic_obs_size], not normalised
+        "samples": samples,  # [transition, action_size], before clipping
+        "log_probs": log_probs,
+        "advantages": advantages,
+        "returns": advantages + values.flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, ramp: Tensor, args: Args) -> dict[str, Tensor]:
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, ramp: Tensor, args: Args) -> dict[str, Tensor]:
     loss, metrics = compute_loss(agent, batch, ramp, args)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
 
 
-def learn(agent: Agent, optimiser: Optimizer, batch: Any, ramp: Tensor, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimiser: Optimizer, batch: Batch, ramp: Tensor, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics."""
     for _ in range(args.update_epochs):
         for rows in torch.randperm(args.batch_size, device=ramp.device).chunk(args.num_minibatches):
@@ -449,23 +447,27 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(policy, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 5_000_000,
-    "eval_interval": 500_000,
-    "checkpoint_interval": 500_000,
-    "num_envs": 64,
-    "num_steps": 48,
-    "short_envs": 0.25,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 5_000_000,
+        "eval_interval": 500_000,
+        "checkpoint_interval": 500_000,
+        "num_envs": 64,
+        "num_steps": 48,
+        "short_envs": 0.25,
+    },
 }
-OWN_CLOCK = {"gait_weight": 0.0, "final_gait_weight": 0.0, "gait_frequency": 0.0}  # the task has a gait term too
+TASKS: cli.Table = {  # this task has a clock and a gait term of its own
+    "BerkeleyHumanoidJoystick*": {"gait_weight": 0.0, "final_gait_weight": 0.0, "gait_frequency": 0.0},
+}
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    chosen: dict[str, dict[str, Any]] = {"preset fast": FAST} if args.preset == "fast" else {}
-    return chosen | ({f"task {args.task}": OWN_CLOCK} if args.task.startswith("Berkeley") else {})
+    fast = cli.matching(FAST, args.task) if args.preset == "fast" else {}
+    return {f"task {args.task}": cli.matching(TASKS, args.task), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

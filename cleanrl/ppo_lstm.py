@@ -10,11 +10,12 @@ limit bootstraps from the true last observation, with the episode's own memory.
 """
 
 import math
+from collections import defaultdict
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +28,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import DISCRETE, Sizes, Takes, choices, gym_task, gym_vector, last_observations
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo_lstm"  # a run folder opens only in a script with the same value
@@ -75,7 +77,9 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     def check(self) -> None:
         super().check()
         require(self.num_envs % self.num_minibatches == 0, "--num-minibatches must divide --num-envs")
-        require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least one batch, {self.batch_size}")
+        require(
+            self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least one batch, {self.batch_size}"
+        )
 
 
 def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
@@ -123,17 +127,8 @@ ONE_LAYER: Any = dict(has_biases=True, num_layers=1, dropout=0, train=True, bidi
 
 # The maths
 
-
-class Batch(TypedDict):
-    obs: Tensor  # [transition, obs_size], normalised. One env's steps follow each other
-    memories: Tensor  # [transition, state_size], from before the observation
-    begins: Tensor  # [transition]: whether an episode, or an env's rollout, begins here
-    allowed: Tensor  # [transition, component, choice]: the mask that the action was sampled under
-    picks: Tensor  # [transition, component], counted from 0
-    log_probs: Tensor  # [transition], as is the rest
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
+Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `roll_out` names
 
 
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -175,19 +170,11 @@ def log_prob_and_entropy(logits: Tensor, allowed: Tensor, picks: Tensor) -> tupl
     return log_probs.gather(-1, picks[..., None]).sum((-2, -1)), entropy
 
 
-def compute_gae(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    ended: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
+def compute_gae(rollout: Rollout, values: np.ndarray, next_values: np.ndarray, args: Args) -> np.ndarray:
     """Advantages, [step, env]. Only termination removes the bootstrap; any episode end cuts the trace."""
-    advantages = rewards + gamma * np.where(terminated, 0, next_values) - values  # delta_t
-    decay = gamma * gae_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
+    advantages = rollout["rewards"] + args.gamma * np.where(rollout["terminated"], 0, next_values) - values  # delta_t
+    decay = args.gamma * args.gae_lambda * ~rollout["ended"]
+    for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]  # A_t = delta_t + gamma lambda A_t+1
     return advantages
 
@@ -285,55 +272,61 @@ def roll_out(envs: VectorEnv, now: tuple[np.ndarray, ...], policy: Policy, scale
     """An iteration's steps, scored. It leaves in `now` what the next one starts from."""
     raw_obs, mask, memory = now
     shared = torch.from_numpy(raw_obs), torch.from_numpy(mask), torch.from_numpy(memory)  # they follow the arrays
-    decisions = []
-    outcomes = []
+    columns = defaultdict(list)
     for noise in torch.distributions.Gumbel(0.0, 1.0).sample((args.num_steps, envs.num_envs, *policy.menu.real.shape)):
-        *decision, actions, next_memory = act(policy, *shared, noise)
+        obs, memories, allowed, picks, actions, next_memory = act(policy, *shared, noise)
         raw_obs[:], rewards, terminated, truncated, info = envs.step(actions.numpy())
         mask[:] = info.get("action_mask", True)
         ended = terminated | truncated
         memory[:] = next_memory.numpy() * ~ended[:, None]
         run.record(info)
-        decisions.append(decision)
-        outcomes.append((last_observations(raw_obs, info).copy(), rewards, terminated, ended))
-    obs, memories, allowed, picks = (torch.stack(column, 1).flatten(0, 1) for column in zip(*decisions, strict=True))
-    next_obs, rewards, terminated, ended = map(np.array, zip(*outcomes, strict=True))  # [step, env]
+        columns["obs"].append(obs)  # normalised
+        columns["next_obs"].append(last_observations(raw_obs, info).copy())  # raw
+        columns["memories"].append(memories)
+        columns["allowed"].append(allowed)
+        columns["picks"].append(picks)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(ended)
+    rollout = stacked(columns)
     if args.norm_reward:
-        rewards = scale_rewards(rewards, ended, scaler, args.gamma)
+        rollout["rewards"] = scale_rewards(rollout["rewards"], rollout["ended"], scaler, args.gamma)
 
     agent = policy.agent
+    obs, memories, allowed, picks = (by_env(rollout[name]) for name in ("obs", "memories", "allowed", "picks"))
     h, after = agent.step(obs, memories)
-    next_h, _ = agent.step(policy.normalise(by_env(next_obs)), after)  # not cleared: it is still the same episode
+    next_obs = policy.normalise(by_env(rollout["next_obs"]))
+    next_h, _ = agent.step(next_obs, after)  # not cleared: it is still the same episode
     values, next_values = (agent.critic(x).view(envs.num_envs, -1).T.numpy() for x in (h, next_h))
-    advantages = compute_gae(rewards, values, next_values, terminated, ended, args.gamma, args.gae_lambda)
-    begins = np.roll(ended, 1, axis=0)
+    advantages = compute_gae(rollout, values, next_values, args)
+    begins = np.roll(rollout["ended"], 1, axis=0)
     begins[0] = True
-    return Batch(
-        obs=obs,
-        memories=memories,
-        begins=by_env(begins),
-        allowed=allowed,
-        picks=picks,
-        log_probs=log_prob_and_entropy(agent.actor(h), allowed, picks)[0],
-        values=by_env(values),
-        advantages=by_env(advantages).float(),
-        returns=by_env(advantages + values).float(),
-    )
+    return {
+        "obs": obs,  # [transition, obs_size], normalised. One env's steps follow each other
+        "memories": memories,  # [transition, state_size], from before the observation
+        "begins": by_env(begins),  # whether an episode, or an env's rollout, begins here
+        "allowed": allowed,  # [transition, component, choice]: the mask that it was sampled under
+        "picks": picks,  # [transition, component], counted from 0
+        "log_probs": log_prob_and_entropy(agent.actor(h), allowed, picks)[0],
+        "values": by_env(values),
+        "advantages": by_env(advantages).float(),
+        "returns": by_env(advantages + values).float(),
+    }
 
 
-def by_env(column: np.ndarray) -> Tensor:
+def by_env(column: np.ndarray | Tensor) -> Tensor:
     """From [step, env, ...] to [transition, ...]."""
-    return torch.from_numpy(column).transpose(0, 1).flatten(0, 1)
+    return torch.as_tensor(column).transpose(0, 1).flatten(0, 1)
 
 
-def learn(agent: Agent, optimiser: Optimizer, batch: Any, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics. Pieces vary in shape, so this is not compiled."""
     device = next(agent.parameters()).device
     rows_of_envs = torch.arange(args.batch_size).view(args.num_envs, -1)
     clipfracs = []
     for _ in range(args.update_epochs):
         for rows in rows_of_envs[torch.randperm(args.num_envs)].view(args.num_minibatches, -1):
-            minibatch: Any = {name: column[rows].to(device) for name, column in batch.items()}
+            minibatch = {name: column[rows].to(device) for name, column in batch.items()}
             loss, metrics = compute_loss(agent, minibatch, args)
             optim.descend(optimiser, loss, args.max_grad_norm)
             clipfracs.append(metrics["clipfrac"])
@@ -354,11 +347,8 @@ def train(args: Args) -> Path:
     device = torch_setup.set_up(args, work=args.minibatch_size * args.hidden_size)
     envs = gym_vector.training_envs(make_env, args, takes=TAKES)
     obs_size = Sizes.of(envs).obs_size
-    machine.require_memory(
-        32 * (obs_size + args.hidden_size + args.lstm_hidden_size) * args.batch_size,
-        "a rollout",
-        "--num-envs or --num-steps",
-    )
+    size = 32 * (obs_size + args.hidden_size + args.lstm_hidden_size) * args.batch_size
+    machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
     policy = Policy(obs_size, envs.single_action_space, args)
     agent = deepcopy(policy.agent).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
@@ -386,7 +376,7 @@ def train(args: Args) -> Path:
         if args.eval_episodes:
             run.log_evaluation(score(policy, args, run.videos(args.capture_video)))
         if args.export_onnx:
-            export_onnx(policy, run.folder)
+            export.write_policy(policy, policy.mean, policy.var, run.folder)
         run.finish()
     return run.folder
 
@@ -398,10 +388,6 @@ def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
     """Play the likeliest allowed action, on seeds of its own. The first episodes go to `videos`."""
     with closing(gym_vector.evaluation_envs(make_env, args, filmed=bool(videos), takes=TAKES)) as envs:
         return evaluation.play(envs, evaluation.Player(policy), args, videos)
-
-
-def export_onnx(policy: Policy, folder: Path) -> None:
-    export.write_policy(policy, policy.mean, policy.var, folder)
 
 
 def load_policy(folder: str, args: Args) -> Policy:
@@ -416,26 +402,28 @@ def evaluate(args: Args) -> dict[str, float]:
     torch_setup.set_up(args, work=1)
     policy = load_policy(str(args.evaluate), args)
     if args.export_onnx:
-        export_onnx(policy, Path(str(args.evaluate)))
+        export.write_policy(policy, policy.mean, policy.var, Path(str(args.evaluate)))
     return score(policy, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 300_000,
-    "num_envs": 32,
-    "num_steps": 32,
-    "lstm_hidden_size": 64,
-    "learning_rate": 3e-3,
-    "update_epochs": 8,
-    "clip_vloss": False,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 300_000,
+        "num_envs": 32,
+        "num_steps": 32,
+        "lstm_hidden_size": 64,
+        "learning_rate": 3e-3,
+        "update_epochs": 8,
+        "clip_vloss": False,
+    },
 }
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
+    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

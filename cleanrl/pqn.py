@@ -11,11 +11,11 @@ sample; a game that times out is scored, and is not added to the next one; evalu
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -28,6 +28,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations, pixels
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "pqn"  # a run folder opens only in a script with the same value
@@ -149,11 +150,8 @@ class Agent(nn.Module):
 
 # The maths
 
-
-class Batch(TypedDict):
-    obs: Tensor  # [transition, obs_size]
-    picks: Tensor  # [transition]: the actions, counted from 0
-    returns: Tensor  # [transition]
+Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `roll_out` names
 
 
 def compute_loss(agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -163,16 +161,12 @@ def compute_loss(agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]
     return loss, {"td_loss": loss, "q_values": values.mean()}
 
 
-def lambda_returns(
-    rewards: np.ndarray, next_values: np.ndarray, terminated: np.ndarray, ended: np.ndarray, args: Args
-) -> np.ndarray:
+def lambda_returns(rollout: Rollout, next_values: np.ndarray, args: Args) -> np.ndarray:
     """[step, env]. Only termination removes the bootstrap. An episode's end cuts the trace; exploring does not."""
-    returns = rewards + args.gamma * np.where(terminated, 0, next_values)
-    decay = args.gamma * args.q_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
-        returns[t] += decay[t] * (
-            returns[t + 1] - next_values[t]
-        )  # G_t = r + gamma (lambda G_t+1 + (1 - lambda) v_t+1)
+    returns = rollout["rewards"] + args.gamma * np.where(rollout["terminated"], 0, next_values)
+    decay = args.gamma * args.q_lambda * ~rollout["ended"]
+    for t in reversed(range(len(returns) - 1)):  # G_t = r + gamma (lambda G_t+1 + (1 - lambda) v_t+1)
+        returns[t] += decay[t] * (returns[t + 1] - next_values[t])
     return returns
 
 
@@ -206,28 +200,34 @@ def roll_out(
     exploring = (torch.rand(shape) < epsilon).to(device)
     random_picks = torch.randint(agent.num_actions, shape).to(device)
     last_values = np.zeros(shape)  # of the observations at which a time limit fell
-    decisions = []
-    outcomes = []
+    columns = defaultdict(list)
     for t in range(args.num_steps):
         all_obs[t] = torch.from_numpy(obs)
-        decisions.append(act(agent, all_obs[t], exploring[t], random_picks[t]))
-        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + decisions[t][0].cpu().numpy())
+        picks, values = act(agent, all_obs[t], exploring[t], random_picks[t])
+        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + picks.cpu().numpy())
         run.record(info)
-        outcomes.append((rewards, terminated, terminated | truncated))
+        columns["picks"].append(picks)
+        columns["values"].append(values)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(terminated | truncated)
         if truncated.any():
             last_values[t] = value(last_observations(obs, info))
         if "_episode" in info:
             games.extend(info["episode"]["r"][info["_episode"]].tolist())
-    picks, values = map(torch.stack, zip(*decisions, strict=True))
-    rewards, terminated, ended = map(np.array, zip(*outcomes, strict=True))
-    next_values = np.where(ended, last_values, np.vstack([values[1:].cpu().numpy(), value(obs)]))
-    returns = lambda_returns(rewards, next_values, terminated, ended, args)
-    return Batch(obs=all_obs.flatten(0, 1), picks=picks.flatten(), returns=values.new_tensor(returns).flatten())
+    rollout = stacked(columns)
+    following = np.vstack([rollout["values"][1:].cpu().numpy(), value(obs)])
+    returns = lambda_returns(rollout, np.where(rollout["ended"], last_values, following), args)
+    return {
+        "obs": all_obs.flatten(0, 1),  # [transition, obs_size]
+        "picks": rollout["picks"].flatten(),  # the actions, counted from 0
+        "returns": values.new_tensor(returns).flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
-    minibatch: Any = {name: column[rows] for name, column in batch.items()}
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, rows: Tensor, args: Args) -> dict[str, Tensor]:
+    minibatch = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
@@ -251,9 +251,8 @@ def train(args: Args) -> Path:
     device = torch_setup.set_up(args, work=None if pixels.is_game(args.env_id) else args.minibatch_size * 128)
     envs = gym_vector.training_envs(make_env, args, takes=TAKES)
     obs_size = Sizes.of(envs).obs_size
-    machine.require_memory(
-        4 * (obs_size + sum(args.hidden_sizes)) * args.batch_size, "a rollout", "--num-envs or --num-steps"
-    )
+    size = 4 * (obs_size + sum(args.hidden_sizes)) * args.batch_size
+    machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
     agent = Agent(obs_size, envs.single_action_space, pixels.layout_of_envs(envs), args).to(device)
     optimiser = optim.RAdam(agent.parameters(), args.learning_rate)
     games: deque[float] = deque(maxlen=20)  # the latest scores
@@ -309,22 +308,24 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(agent, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-ATARI = {
+ATARI = {  # for all of EnvPool's games, which no pattern tells from other ids
     "total_timesteps": 10_000_000,
     "num_envs": 8,
     "hidden_sizes": [512],
     "end_e": 0.01,
     "exploration_fraction": 0.1,
 }
-FAST = {
-    "total_timesteps": 300_000,
-    "num_envs": 32,
-    "num_steps": 32,
-    "learning_rate": 2e-3,
-    "q_lambda": 0.9,
-    "exploration_fraction": 0.2,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 300_000,
+        "num_envs": 32,
+        "num_steps": 32,
+        "learning_rate": 2e-3,
+        "q_lambda": 0.9,
+        "exploration_fraction": 0.2,
+    },
 }
 FAST_ATARI = {
     "total_timesteps": 2_000_000,
@@ -337,11 +338,10 @@ FAST_ATARI = {
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    is_game = pixels.is_game(args.env_id)
-    chosen: dict[str, dict[str, Any]] = {"Atari": ATARI} if is_game else {}
-    if args.preset == "fast":
-        chosen["preset fast"] = FAST | (FAST_ATARI if is_game else {})
-    return chosen
+    fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
+    if pixels.is_game(args.env_id):
+        return {"Atari": ATARI, "preset fast": fast | FAST_ATARI if fast else {}}
+    return {"preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

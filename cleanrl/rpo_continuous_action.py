@@ -14,7 +14,7 @@ from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -146,16 +146,7 @@ class Policy(nn.Module):
 # The maths
 
 Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
-
-
-class Batch(TypedDict):
-    obs: Tensor  # [transition, obs_size], normalised
-    actions: Tensor  # [transition, action_size], as sampled, before the bounds
-    log_probs: Tensor  # [transition], as is the rest
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
-    mean_noise: NotRequired[Tensor]  # like actions, drawn anew for each epoch
+Batch = dict[str, Tensor]  # columns [transition, ...], which `make_batch` names
 
 
 def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
@@ -251,11 +242,12 @@ def roll_out(envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, 
         columns["actions"].append(actions)
         columns["rewards"].append(rewards)
         columns["terminated"].append(terminated)
-        columns["ended"].append(terminated | truncated)
+        columns["truncated"].append(truncated)
         if "final_obs" in info:
             final = last_observations(raw_obs, info)[terminated | truncated]
             last_obs.append(policy.observe(torch.from_numpy(final)))
     rollout = stacked(columns)
+    rollout["ended"] = rollout["terminated"] | rollout["truncated"]
     rollout["next_obs"] = torch.cat([rollout["obs"][1:], policy.normalise(shared)[None]])
     if last_obs:
         rollout["next_obs"][rollout["ended"]] = torch.cat(last_obs)
@@ -269,19 +261,19 @@ def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     values = agent.critic(obs).squeeze(-1).cpu().numpy()
     next_values = agent.critic(next_obs).squeeze(-1).cpu().numpy()
     advantages = compute_gae(rollout, values, next_values, args)
-    return Batch(
-        obs=obs.flatten(0, 1),
-        actions=actions.flatten(0, 1),
-        log_probs=gaussian_log_prob(actions, agent.actor(obs), agent.log_std).flatten(),
-        values=obs.new_tensor(values).flatten(),
-        advantages=obs.new_tensor(advantages).flatten(),
-        returns=obs.new_tensor(advantages + values).flatten(),
-    )
+    return {
+        "obs": obs.flatten(0, 1),  # [transition, obs_size], normalised
+        "actions": actions.flatten(0, 1),  # [transition, action_size], as sampled, before the bounds
+        "log_probs": gaussian_log_prob(actions, agent.actor(obs), agent.log_std).flatten(),
+        "values": obs.new_tensor(values).flatten(),
+        "advantages": obs.new_tensor(advantages).flatten(),
+        "returns": obs.new_tensor(advantages + values).flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
-    minibatch: Any = {name: column[rows] for name, column in batch.items()}
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, rows: Tensor, args: Args) -> dict[str, Tensor]:
+    minibatch = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch, args)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}

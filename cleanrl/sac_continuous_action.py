@@ -330,22 +330,24 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(actor.act, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 400_000,
-    "num_envs": 4,
-    "hidden_size": 128,
-    "batch_size": 128,
-    "gamma": 0.98,
-    "policy_lr": 1e-3,
-    "tau": 0.01,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 400_000,
+        "num_envs": 4,
+        "hidden_size": 128,
+        "batch_size": 128,
+        "gamma": 0.98,
+        "policy_lr": 1e-3,
+        "tau": 0.01,
+    },
 }
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
+    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -397,15 +397,17 @@ def evaluate(args: Args) -> dict[str, float]:
         return score(policy, envs, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-LOCOMOTION = ("Apollo", "Barkour", "Berkeley", "G1", "Go1", "H1", "Op3", "Spot", "T1")
-MANIPULATION = ("Aero", "Aloha", "Leap", "Panda")
-PRESETS: dict[str, dict[str, Any]] = {
+PRESETS = {  # SLM-Lab's, for any task
     "DR128": {"num_envs": 128, "num_updates": 4, "update_interval": 4, "batch_size": 2048, "learning_starts": 20_000},
     "DR256": {"num_envs": 256, "num_updates": 4, "update_interval": 16, "batch_size": 4096, "learning_starts": 50_000},
     "DR512": {"num_envs": 512, "num_updates": 8, "update_interval": 32, "batch_size": 8192, "learning_starts": 100_000},
-    "fast": {
+}
+DM_CONTROL = "Acrobot* BallInCup Cartpole* CheetahRun Finger* FishSwim Hopper* Humanoid* Pendulum* PointMass Reacher*"
+DM_CONTROL += " Swimmer* Walker*"
+FAST: cli.Table = {
+    "*": {
         "total_timesteps": 300_000,
         "num_envs": 32,
         "num_updates": 2,
@@ -421,11 +423,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_interval": 100_000,
         "checkpoint_interval": 100_000,
     },
-}
-FAST_DM_CONTROL = {"action_repeat": 4, "gamma": 0.98}
-# These are decided in an episode's first seconds, so most envs practise those.
-_EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
-_FAST_TASKS: dict[str, dict[str, Any]] = {
+    DM_CONTROL: {"action_repeat": 4, "gamma": 0.98},
+    # These are decided in an episode's first seconds, so most envs practise those.
+    "CartpoleBalanceSparse Finger* Hopper* Pendulum* PointMass Reacher* Walker*": {
+        "short_envs": 0.75,
+        "short_length": 25,
+    },
     "PendulumSwingup": {"action_repeat": 8, "short_length": 20, "num_updates": 4},  # it needs long pushes
     "CheetahRun": {  # its gait needs quick changes of action
         "total_timesteps": 600_000,
@@ -439,12 +442,8 @@ _FAST_TASKS: dict[str, dict[str, Any]] = {
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    values = dict(PRESETS[args.preset]) if args.preset else {}
-    if args.preset == "fast" and not args.task.startswith(LOCOMOTION + MANIPULATION):
-        values |= FAST_DM_CONTROL
-        values |= {"short_envs": 0.75, "short_length": 25} if args.task.startswith(_EARLY) else {}
-        values |= _FAST_TASKS.get(args.task, {})
-    return {f"preset {args.preset}": values} if values else {}
+    named: cli.Presets = {**PRESETS, "fast": cli.matching(FAST, args.task)}
+    return {f"preset {args.preset}": named[args.preset]} if args.preset else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -35,8 +35,9 @@ def test_the_defaults_are_the_published_ones():
     args = atari.parse_args([])
     args.check()
     published = {"env_id": "Breakout-v5", "learning_rate": 2.5e-4, "clip_coef": 0.1, "ent_coef": 0.01, "vf_coef": 0.5}
-    published |= {"minibatch_size": 256, "num_iterations": 9765, "update_epochs": 4, "max_episode_steps": 108_000}
+    published |= {"total_timesteps": 10_000_000, "update_epochs": 4, "max_episode_steps": 108_000}
     assert (published | {"clip_vloss": False, "repeat_action_probability": 0}).items() <= vars(args).items()
+    assert (args.batch_size, args.minibatch_size) == (1024, 256)
 
 
 def rollouts(args, count):

@@ -46,7 +46,7 @@ def test_samples_follow_the_masked_softmax():
     torch.manual_seed(0)
     with closing(envs):
         rollout = ppo.roll_out(envs, obs, np.ones((len(obs), 2), bool), policy, Recorder(envs), args)
-    assert rollout.picks.float().mean() == pytest.approx(0.75, abs=0.03)
+    assert rollout["picks"].float().mean() == pytest.approx(0.75, abs=0.03)
 
 
 def test_ppos_loss():
@@ -141,7 +141,7 @@ def test_gradients_reach_back_to_an_episodes_start_and_no_further():
 
 def test_dqns_loss():
     """Q(s) = (s, 2s), and the target network's is (3s, -s). The targets are 1 + 6 / 2, and 1 after a termination."""
-    agent = dqn.Agent(torch.nn.Linear(1, 2, bias=False))
+    agent = dqn.Agent(torch.nn.Linear(1, 2, bias=False), dqn.Args())
     agent.q.weight.data, agent.target.weight.data = torch.tensor([[[1.0], [2]], [[3], [-1]]])
     batch = {"obs": torch.ones(2, 1), "next_obs": torch.full((2, 1), 2.0), "picks": torch.tensor([1.0, 0])}
     batch |= {"rewards": torch.ones(2), "terminated": torch.tensor([0.0, 1])}

@@ -71,7 +71,8 @@ def test_a_time_limit_bootstraps_and_a_fall_does_not():
     values = torch.tensor([[1.0, 1], [2, 2], [3, 3]])[..., None].expand(3, 2, 125)
     ended = torch.tensor([[0, 0], [1, 1], [0, 0]]).bool()
     fell = ended & torch.tensor([True, False])
-    rollout = locomotion.Rollout(values, 4 * values, torch.zeros(3, 2, 12), torch.full((3, 2), 2.0), fell, ended)
+    rollout = {"inputs": values, "next_inputs": 4 * values, "samples": torch.zeros(3, 2, 12)}
+    rollout |= {"rewards": torch.full((3, 2), 2.0), "terminated": fell, "ended": ended}
     batch = locomotion.make_batch(agent, rollout, args)
     assert batch["advantages"].tolist() == [2 - 0.25, 2 + 0.75, -1, 3, 4, 4]
     assert batch["returns"].tolist() == [2.75, 3.75, 1, 5, 7, 7]
@@ -142,10 +143,10 @@ def test_the_terms_add_up_to_the_stock_reward_and_a_rollout_begins_at_a_ratio_of
         rollout = locomotion.roll_out(
             envs, obs, torch.zeros(2, 13), agent.policy, torch.zeros(()), Recorder(envs), args
         )
-    assert rollout.ended[:, 0].nonzero().ravel().tolist() == [4, 9]
-    torch.testing.assert_close(rollout.next_inputs[:4], rollout.inputs[1:5])
-    torch.testing.assert_close(rollout.next_inputs[4, :, 35:47], rollout.samples[4].clamp(-2, 2))
-    assert not rollout.inputs[5, :, 35:47].any() and rollout.inputs[5, :, :2].tolist() == [[0, 1]] * 2
+    assert rollout["ended"][:, 0].nonzero().ravel().tolist() == [4, 9]
+    torch.testing.assert_close(rollout["next_inputs"][:4], rollout["inputs"][1:5])
+    torch.testing.assert_close(rollout["next_inputs"][4, :, 35:47], rollout["samples"][4].clamp(-2, 2))
+    assert not rollout["inputs"][5, :, 35:47].any() and rollout["inputs"][5, :, :2].tolist() == [[0, 1]] * 2
     batch = locomotion.make_batch(agent, rollout, args)
     assert locomotion.compute_loss(agent, batch, torch.zeros(()), args)[1]["approx_kl"] < 1e-9
 

@@ -29,8 +29,13 @@ def column(*values):
     ],
 )
 def test_gae(script, terminated, ended, expected):
-    flags = column(False, terminated, False), column(False, ended, False)
-    advantages = script.compute_gae(column(1.0, 2, 4), column(10.0, 20, 30), column(20.0, 40, 8), *flags, 0.5, 0.5)
+    rollout = {
+        "rewards": column(1.0, 2, 4),
+        "terminated": column(False, terminated, False),
+        "ended": column(False, ended, False),
+    }
+    args = script.Args(gamma=0.5, gae_lambda=0.5)
+    advantages = script.compute_gae(rollout, column(10.0, 20, 30), column(20.0, 40, 8), args)
     assert advantages[:, 0] == approx(expected)
 
 

@@ -1,6 +1,5 @@
 """Whole runs: learning, budgets, logs, evaluation, and the two scripts' kinship."""
 
-import difflib
 import json
 import re
 import shutil
@@ -64,17 +63,6 @@ def test_alpha_zero_is_exactly_ppo(tmp_path):
     plain = train(ppo, tmp_path)
     assert same_weights(plain, train(rpo, tmp_path, "--rpo-alpha 0"))
     assert not same_weights(plain, train(rpo, tmp_path, "--rpo-alpha 0.01"))
-
-
-def test_the_scripts_differ_only_by_rpo():
-    first, second = (Path(script.__file__).read_text().split("\nimport ", 1)[1].splitlines() for script in (ppo, rpo))
-    changed = [line for line in difflib.unified_diff(first, second, n=0) if re.match(r"[-+](?![-+])", line)]
-    assert [
-        line
-        for line in changed
-        if not re.search("alpha|mean_noise|from typing|ALGORITHM|total_timesteps: ", line, re.I)
-    ] == []
-    assert 0 < len(changed) < 20
 
 
 @pytest.mark.parametrize(

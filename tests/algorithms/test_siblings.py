@@ -6,7 +6,8 @@ import re
 import pytest
 from helpers import ROOT
 
-RECIPE = "TASKS FAST FAST_DM_CONTROL sizes networks budget"
+RECIPE = "TASKS FAST sizes networks budget presets"
+PLAYGROUND = "make_env Normaliser score log_evaluation export_onnx evaluate"
 FASTTD3 = """
     Batch critic_loss actor_loss project_distribution cosine WARM_START Normaliser plain_network unit_length
     orthogonal Scaler SimbaBlock SimbaNetwork ReplayBuffer sample_windows sample precision act
@@ -18,7 +19,7 @@ FLASHSAC = """
     update_critics learn log_evaluation export_onnx
 """
 OFF_POLICY = "make_env mlp Critic Batch step_envs score export_onnx load_policy evaluate"
-SOFTMAX = "make_env Menu masked log_prob_and_entropy score export_onnx load_policy evaluate"
+SOFTMAX = "make_env Menu masked log_prob_and_entropy score load_policy evaluate"
 SHARED = {
     ("ppo", "ppo_continuous_action"): "mlp compute_gae merge_moments scale_rewards gradient_step",
     ("ppo", "ppo_lstm"): f"{SOFTMAX} compute_gae merge_moments scale_rewards",
@@ -33,7 +34,8 @@ SHARED = {
     ("fasttd3_playground", "fasttd3_multitask"): f"{FASTTD3} export_onnx",
     ("ppo_continuous_action", "fasttd3_continuous_action"): "make_env",
     ("ppo_continuous_action", "ddpg_continuous_action"): "make_env",
-    ("ppo_playground", "sac_playground"): "make_env Normaliser",
+    ("ppo_playground", "sac_playground"): PLAYGROUND,
+    ("ppo_playground", "ppo_playground_slm_lab"): PLAYGROUND,
     ("ppo_playground", "ppo_playground_jax"): RECIPE,
     ("ddpg_continuous_action", "ddpg_jax"): "make_env FAST presets ReplayBuffer explore step_envs score",
 }
@@ -57,6 +59,12 @@ def test_shared_definitions_are_identical(scripts):
         assert first[name] == second[name]
 
 
+def test_rpo_differs_from_ppo_only_where_the_algorithms_do():
+    ppo, rpo = map(definitions, ("ppo_continuous_action", "rpo_continuous_action"))
+    changed = {name for name in rpo.keys() - {None} if rpo[name] != ppo.get(name)}
+    assert changed == {"ALGORITHM", "Args", "compute_loss", "learn", "FAST", "TASKS", "presets"}
+
+
 def test_td3_differs_from_ddpg_only_where_the_algorithms_do():
     ddpg, td3 = map(definitions, ("ddpg_continuous_action", "td3_continuous_action"))
     changed = {name for name in td3.keys() - {None} if td3[name] != ddpg.get(name)}
@@ -67,6 +75,4 @@ def test_td3_differs_from_ddpg_only_where_the_algorithms_do():
 
 def test_the_ddpg_scripts_have_the_same_flags():
     in_torch, in_jax = (re.sub(" +#.*", "", definitions(x)["Args"]) for x in ("ddpg_continuous_action", "ddpg_jax"))
-    assert re.sub(r" +(export_onnx|torch_deterministic):.*\n", "", in_torch) == re.sub(
-        r" +export_onnx:.*\n", "", in_jax
-    )
+    assert re.sub(r" +torch_deterministic:.*\n", "", in_torch) == in_jax

@@ -54,7 +54,7 @@ def wrapping(*lines):
 
 
 def new_flag(declaration):
-    return "    runs_dir: str", f"    {declaration}\n    runs_dir: str"
+    return "    total_timesteps: ", f"    {declaration}\n    total_timesteps: "
 
 
 @pytest.fixture

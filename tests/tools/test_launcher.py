@@ -203,7 +203,8 @@ def test_the_published_experiments_list_runs_that_the_scripts_accept(name, scrip
     listed = [shlex.split(line) for line in output.splitlines() if "--seed" in line]
     by_path = {Path(script.__file__): script for script in scripts}
     assert len(listed) == count and {ROOT / words[1] for words in listed} == set(by_path)
-    assert {words[-3] for words in listed} <= {*gymnasium.registry, *fasttd3.TASKS, *multitask.TASK_SETS}
+    others = {words[-3] for words in listed} - {*gymnasium.registry, *multitask.TASK_SETS}
+    assert all(fasttd3.cli.matching(fasttd3.TASKS, task) for task in others)
     for path, *flags in {tuple(words[1:-4]) for words in listed}:
         by_path[ROOT / path].parse_args(flags).check()
 
