@@ -110,7 +110,7 @@ def test_the_two_ppo_scripts_take_the_same_steps():
 
 
 def test_slm_labs_recipe_has_plain_gae_and_a_scaled_value_loss():
-    args = tiny(slm_lab).args("--preset vnorm --discounting 0.5 --gae-lambda 0.5 --unroll-length 2")
+    args = tiny(slm_lab).args("--preset vnorm --discounting 0.5 --gae-lambda 0.5")
     agent = slm_lab.Agent(SIZES, args)
     for parameter in agent.parameters():
         parameter.data.zero_()
