@@ -90,11 +90,11 @@ def test_an_iteration_in_mixed_precision_never_waits_for_the_gpu(bridge, dtype, 
     import jax
 
     torch._dynamo.reset()
-    end_iteration = Run._end_iteration
+    end_iteration = Run.end_iteration
 
-    def watched(run, interval):
+    def watched(run, interval, show):
         """From iteration 21 to 40, in which nothing is logged."""
-        end_iteration(run, interval)
+        end_iteration(run, interval, show)
         if run.iteration == 20:
             torch.cuda.set_sync_debug_mode("error")
             guards.callback(torch.cuda.set_sync_debug_mode, "default")
@@ -102,7 +102,7 @@ def test_an_iteration_in_mixed_precision_never_waits_for_the_gpu(bridge, dtype, 
         if run.iteration == 40:
             guards.close()
 
-    monkeypatch.setattr(Run, "_end_iteration", watched)
+    monkeypatch.setattr(Run, "end_iteration", watched)
     with ExitStack() as guards:
         folder = fasttd3_helpers.train(tmp_path, f"--cuda --compile --amp-dtype {dtype} --total-timesteps 41")
     assert weights(folder)["critic.steps"] > 60

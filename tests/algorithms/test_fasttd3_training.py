@@ -106,7 +106,7 @@ def test_a_new_run_starts_from_anothers_weights(tmp_path):
     assert all(np.array_equal(before[name], after[name]) for name in before if "weight" in name)
     assert after["agent.policy.normaliser.count"] == before["agent.policy.normaliser.count"] + 4
     assert after["critic.steps"] == 0
-    with pytest.raises(UserError, match="--checkpoint-path needs --num-atoms 11"):
+    with pytest.raises(UserError, match=r"--init-from .* needs --num-atoms 11"):
         train(tmp_path, f"--checkpoint_path {first} --num-atoms 21")
 
 
@@ -185,7 +185,7 @@ def test_presets_and_published_spellings(flags, expected):
         ("--use-domain-randomization", "no randomiser"),
         ("--env-backend envpool", "no port of CartpoleBalance"),
         ("--env-id AeroCubeRotateZAxis --env-backend warp", "does not run on Warp"),
-        ("--checkpoint-path nowhere", "--checkpoint-path nowhere has no readable"),
+        ("--checkpoint-path nowhere", "--init-from nowhere has no readable"),
     ],
 )
 def test_bad_input_names_the_flag_and_leaves_no_folder(tmp_path, flags, message):

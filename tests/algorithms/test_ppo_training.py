@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cleanrl import ppo_continuous_action as ppo
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.errors import UserError
-from cleanrl_utils.storage import run_folder
+from cleanrl_utils.training import Run
 
 LEARN = "--num-steps 256 --num-minibatches 4 --update-epochs 4 --learning-rate 3e-3 --gamma 0.5 --total-timesteps 6144"
 
@@ -69,8 +69,8 @@ def test_alpha_zero_is_exactly_ppo(tmp_path):
     ("envs", "iterations", "saves"), [(1, 12, [0, 40, 80, 96]), (3, 4, [0, 48, 96]), (7, 1, [0, 56])]
 )
 def test_budgets_and_triggers_count_transitions(script, tmp_path, monkeypatch, envs, iterations, saves):
-    saved, save = [], run_folder.Run.save
-    monkeypatch.setattr(run_folder.Run, "save", lambda run, step, *state: (saved.append(step), save(run, step, *state)))
+    saved, save = [], Run.save
+    monkeypatch.setattr(Run, "save", lambda run: (saved.append(run.step), save(run)))
     sizes = f"--num-envs {envs} --num-steps 8 --total-timesteps 100 --checkpoint-interval 40 --eval-interval 40"
     folder = train(script, tmp_path, f"--env-id toy_envs:Counter-v0 {sizes}")
     total = iterations * envs * 8
@@ -116,8 +116,8 @@ def test_the_run_folder(script, tmp_path, monkeypatch):
     assert re.fullmatch(r"toy_envs-Target-v0__idea__3__\d{10}", folder.name)
     assert (folder / Path(script.__file__).name).read_text() == Path(script.__file__).read_text()
     config = read_json(folder / "config.json")
-    assert (config["format_version"], config["tags"], config["run_key"]) == (2, ["a", "b"], None)
-    assert (config["device"], config["backend"], config["args"]["minibatch_size"]) == ("cpu", "gymnasium", 8)
+    assert (config["format_version"], config["tags"], config["run_key"]) == (3, ["a", "b"], None)
+    assert (config["device"], config["backend"], config["args"]["seed"]) == ("cpu", "gymnasium", 3)
     assert {"torch", "gymnasium", "mujoco"} < config["versions"].keys() and "git_commit" in config
     assert read_json(folder / "result.json")["train_return"] is None  # no episode ended
     events = EventAccumulator(str(folder)).Reload()
