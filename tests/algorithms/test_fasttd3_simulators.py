@@ -30,7 +30,7 @@ from helpers import (
 )
 
 from cleanrl import fasttd3_continuous_action as fasttd3
-from cleanrl_utils import distributed, storage
+from cleanrl_utils import machine, storage
 from cleanrl_utils.envs.isaac import IsaacSim
 from cleanrl_utils.errors import UserError
 
@@ -240,7 +240,7 @@ def test_isaac_refuses_a_wrapper_that_it_would_ignore(launches, copy_of, tmp_pat
 def test_each_isaac_process_has_its_own_gpu_and_seed(launches, monkeypatch):
     args, seeds = fasttd3.parse_args(argv("unused", f"--env-id {isaac_double.DIRECT}")), set()
     for rank in range(2):
-        monkeypatch.setattr(distributed, "rank", lambda rank=rank: rank)
+        monkeypatch.setattr(machine, "rank", lambda rank=rank: rank)
         config = IsaacSim(args, 4, torch.device("cuda", rank)).env.cfg
         assert config.sim.device == launches[rank]["device"] == f"cuda:{rank}"
         seeds.add(config.seed)
