@@ -37,55 +37,11 @@ ALGORITHM = "fasttd3_playground"  # a run folder opens only in a script with the
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: Annotated[str, flags.Alias("env_name")] = "CheetahRun"  # a Playground task; also --env_name
     agent: Literal["fasttd3", "fasttd3_simbav2"] = "fasttd3"  # the networks
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 150_000  # ITERATIONS, as in FastTD3: each is one step of all --num-envs envs
-    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    checkpoint_path: str | None = None  # start from this run folder's weights and normalisers; also --init-from
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    num_eval_envs: flags.EnvCount = 1024  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount | None = None  # by default one per evaluation env; 0 turns evaluation off
-    eval_interval: flags.Natural = 5000  # iterations between evaluations; 0 evaluates only at the end
-    render_interval: flags.Natural = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
-    save_interval: flags.Natural = 5000  # iterations between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
-    capture_video: bool = False  # film the first env in every evaluation
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: Annotated[bool, flags.Alias("use_wandb")] = False  # mirror the log to W&B; also --use_wandb
-    wandb_project_name: Annotated[str, flags.Alias("project")] = "FastTD3"  # for W&B; also --project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = field(default=False, kw_only=True)  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = field(default=None, kw_only=True)  # its user or organisation there
-    hf_private: bool = field(default=False, kw_only=True)  # make its repository private
-    cuda: bool = True  # use a GPU if there is one
-    device_rank: flags.Few = 0  # which GPU; under torchrun, the first one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
-        "reduce-overhead"  # torch.compile's mode for the updates on a GPU
-    )
-    amp: bool = True  # mixed precision on a GPU
-    amp_dtype: Literal["bf16", "fp16"] = "bf16"  # fp16 adds loss scaling
-    bf16: bool = field(default=False, kw_only=True)  # large products in bfloat16, on a CPU that has it in hardware
-    overlap: bool = field(default=False, kw_only=True)  # step the envs beside the updates, which then lag by a step
-    torch_deterministic: bool = True  # make cuDNN deterministic
-    measure_burnin: flags.Natural = 3  # iterations of learning before `speed` is timed
-
-    env_kwargs: flags.Keywords = field(default_factory=dict, kw_only=True)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
-    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
-    use_tuned_reward: bool = False  # G1 and T1 joystick tasks: train on the paper's reward for a smooth gait
-    use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
     num_envs: flags.EnvCount = 1024  # envs stepped side by side, in each process
-    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
-
     buffer_size: flags.Steps = 10_240  # replay slots PER ENV
     batch_size: flags.BatchSize = 32_768  # samples per update, the same number from each env
     num_steps: Annotated[int, flags.Range(1, 1000)] = 1  # the n of n-step returns
@@ -120,13 +76,41 @@ class Args:
     obs_normalization: bool = True  # standardise observations
     reward_normalization: bool = False  # scale rewards so that returns fit between --v-min and --v-max
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
+    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
+    use_tuned_reward: bool = False  # G1 and T1 joystick tasks: train on the paper's reward for a smooth gait
+    use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
+    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+
+    seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
+    num_eval_envs: flags.EnvCount = 1024  # evaluation envs stepped side by side
+    eval_episodes: flags.EpisodeCount | None = None  # type: ignore[assignment]
+    """by default one per evaluation env; 0 turns evaluation off"""
+    eval_interval: flags.Natural = 5000  # iterations between evaluations; 0 evaluates only at the end
+    render_interval: flags.Natural = 0  # iterations between filmed evaluations; 0 leaves it to --capture-video
+    checkpoint_interval: flags.Natural = 5000  # iterations between checkpoints; 0 saves only on stopping
+    save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
+    track: Annotated[bool, flags.Alias("use_wandb")] = False  # mirror the log to W&B; also --use_wandb
+    wandb_project_name: Annotated[str, flags.Alias("project")] = "FastTD3"  # for W&B; also --project
+    device_rank: flags.Few = 0  # which GPU; under torchrun, the first one
+    compile_mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
+        "reduce-overhead"  # torch.compile's mode for the updates on a GPU
+    )
+    amp: bool = True  # mixed precision on a GPU
+    amp_dtype: Literal["bf16", "fp16"] = "bf16"  # fp16 adds loss scaling
+    bf16: bool = False  # large products in bfloat16, on a CPU that has it in hardware
+    overlap: bool = False  # step the envs beside the updates, which then lag by a step
+    torch_deterministic: bool = True  # make cuDNN deterministic
+    measure_burnin: flags.Natural = 3  # iterations of learning before `speed` is timed
+
     @property
     def task(self) -> str:
         return self.env_id.removeprefix("playground/")
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         require(self.v_min < self.v_max, "--v-min must be below --v-max")
         require(self.v_min < 0 < self.v_max or not self.reward_normalization, "--v-min and --v-max must enclose 0")
         require(self.std_min <= self.std_max, "--std-min must be at most --std-max")
@@ -475,7 +459,7 @@ def update_actor(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -
 
 
 class Explorer:
-    """Steps the envs into the replay buffer. Each env has a noise level of its own, drawn anew for each episode."""
+    """Chooses actions and stores their outcomes. Each env has a noise level of its own, drawn anew for each episode."""
 
     def __init__(self, envs: VectorEnv, agent: Agent, replay: ReplayBuffer, args: Args) -> None:
         self.envs = envs
@@ -516,7 +500,7 @@ class Explorer:
         self.store(*self.envs.step(self.choose()))
 
 
-# --checkpoint-path takes all of another run's state but its optimisers and what is `fresh`.
+# --init-from takes all of another run's state but its optimisers and what is `fresh`.
 WARM_START = WarmStart(
     fresh=("noise_scales", "discounted_returns", "explorer", "counts"),
     same=("agent", "critic_hidden_dim", "actor_hidden_dim", "num_atoms", "v_min", "v_max", "obs_normalization"),
@@ -556,13 +540,14 @@ def train(args: Args) -> Path | None:
         explorer.start()
         for _ in run.refilling(replay):
             explorer.step()
-        for progress in run.iterations(args.save_interval):  # on a GPU, only logging waits for a result
+        for progress in run.iterations(args.checkpoint_interval):  # on a GPU, only logging waits for a result
             learning = run.iteration > args.learning_starts
             critic_lr = cosine(args.critic_learning_rate, args.critic_learning_rate_end, progress)
             optim.set_learning_rate(critic_adam, critic_lr)
             actor_lr = cosine(args.actor_learning_rate, args.actor_learning_rate_end, progress)
             optim.set_learning_rate(actor_adam, actor_lr)
-            with run.stepping(explorer.choose(), explorer.store):  # with --overlap, the step runs beside this block
+            actions = explorer.choose()
+            with run.stepping(actions, explorer.store, step=envs.step):  # before this block; with --overlap, beside it
                 for _ in range(args.num_updates if learning and replay.written >= args.num_steps else 0):
                     batch = sample(agent, replay, args)
                     metrics |= update_critics(agent, critic_adam, batch, torch.randn_like(batch["actions"]), args)
@@ -624,17 +609,21 @@ def evaluate(args: Args) -> dict[str, float]:
         return score(policy, envs, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
 HUMANOIDS = [f"{robot}Joystick{ground}Terrain" for robot in ("G1", "T1") for ground in ("Flat", "Rough")]
-GO1 = {"total_timesteps": 50_000, "policy_noise": 0.2, "std_min": 0.2, "std_max": 0.8, "num_updates": 8}
-LEAP = {"gamma": 0.99, "policy_noise": 0.2, "use_cdq": False}
-TASKS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(HUMANOIDS, {"total_timesteps": 100_000}),  # noqa: RUF024
-    **dict.fromkeys(("Go1JoystickFlatTerrain", "Go1JoystickRoughTerrain", "Go1Getup"), GO1),
+TASKS: cli.Table = {
+    "G1Joystick* T1Joystick*": {"total_timesteps": 100_000},
+    "Go1Joystick* Go1Getup": {
+        "total_timesteps": 50_000,
+        "policy_noise": 0.2,
+        "std_min": 0.2,
+        "std_max": 0.8,
+        "num_updates": 8,
+    },
     "CheetahRun": {"num_steps": 3, "policy_noise": 0.1, "std_min": 0.1, "v_min": -500.0, "v_max": 500.0},
-    "LeapCubeReorient": {**LEAP, "num_steps": 3, "v_min": -50.0, "v_max": 50.0},
-    "LeapCubeRotateZAxis": LEAP,
+    "LeapCubeReorient LeapCubeRotateZAxis": {"gamma": 0.99, "policy_noise": 0.2, "use_cdq": False},
+    "LeapCubeReorient": {"num_steps": 3, "v_min": -50.0, "v_max": 50.0},
 }
 TUNED_REWARD = {
     "energy": -5e-5,
@@ -647,26 +636,24 @@ TUNED_REWARD = {
     "ang_vel_xy": -0.3,
     "orientation": -5.0,
 }
-FAST = {
-    "total_timesteps": 24_000,
-    "num_envs": 32,
-    "num_eval_envs": 32,
-    "batch_size": 256,
-    "gamma": 0.99,
-    "num_steps": 5,
-    "num_updates": 2,
-    "critic_hidden_dim": 256,
-    "actor_hidden_dim": 128,
-    "critic_learning_rate": 1e-3,
-    "actor_learning_rate": 3e-4,
-    "critic_learning_rate_end": 1e-4,
-    "actor_learning_rate_end": 1e-4,
-}
-FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
-FAST_SIMBA |= {"actor_learning_rate": 1e-3}  # at this rate the plain actor's tanh can saturate for good
-FAST_GO1 = {"total_timesteps": 45_000, "gamma": 0.97, "num_steps": 3, "actor_learning_rate": 1e-3}
-FAST_GO1 |= {"policy_noise": 0.05, "std_min": 0.05, "std_max": 0.3}  # with more, most rewards are clipped to 0
-FAST_TASKS: dict[str, dict[str, Any]] = {
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 24_000,
+        "num_envs": 32,
+        "num_eval_envs": 32,
+        "batch_size": 256,
+        "gamma": 0.99,
+        "num_steps": 5,
+        "num_updates": 2,
+        "critic_hidden_dim": 256,
+        "actor_hidden_dim": 128,
+        "critic_learning_rate": 1e-3,
+        "actor_learning_rate": 3e-4,
+        "critic_learning_rate_end": 1e-4,
+        "actor_learning_rate_end": 1e-4,
+        "reward_normalization": True,
+    },
+    "CheetahRun LeapCubeReorient": {"reward_normalization": False},  # each has a support of its own
     "BallInCup": {  # only a swing finds the cup, and a swing takes long, strong pushes
         "total_timesteps": 8000,
         "env_kwargs": {"action_repeat": 4},
@@ -677,22 +664,31 @@ FAST_TASKS: dict[str, dict[str, Any]] = {
         "saturation_penalty": 0.01,
     },
     "CartpoleBalance": {"total_timesteps": 6000},
-    **dict.fromkeys(("Go1JoystickFlatTerrain", "Go1JoystickRoughTerrain"), FAST_GO1),
+    "Go1Joystick*": {
+        "total_timesteps": 45_000,
+        "gamma": 0.97,
+        "num_steps": 3,
+        "actor_learning_rate": 1e-3,
+        "policy_noise": 0.05,  # with more noise than these three give, most rewards are clipped to 0
+        "std_min": 0.05,
+        "std_max": 0.3,
+    },
+    # These are decided in an episode's first seconds, so most envs practise those.
+    "CartpoleBalanceSparse Finger* Hopper* Pendulum* PointMass Reacher* Walker*": {"short_envs": 0.75},
 }
-FAST_PLAIN = {"CartpoleBalance": {"total_timesteps": 12_000, "short_envs": 0.75}}  # it must see the pole upright often
-# These are decided in an episode's first seconds, so most envs practise those.
-_EARLY = ("CartpoleBalanceSparse", "Finger", "Hopper", "Pendulum", "PointMass", "Reacher", "Walker")
+FAST_SIMBA = {"critic_hidden_dim": 64, "actor_hidden_dim": 64, "weight_decay": 0.0}  # its blocks are 4 times as wide
+FAST_SIMBA |= {"actor_learning_rate": 1e-3}  # at this rate the plain actor's tanh can saturate for good
+FAST_PLAIN: cli.Table = {
+    "CartpoleBalance": {"total_timesteps": 12_000, "short_envs": 0.75},  # it must see the pole upright often
+}
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    chosen = {f"task {args.task}": TASKS[args.task]} if args.task in TASKS else {}
-    if args.preset == "fast":
-        own_support = "v_max" in TASKS.get(args.task, {})  # if not, rewards are scaled to fit the default one
-        chosen["preset fast"] = FAST | FAST_TASKS.get(args.task, {}) | {"reward_normalization": not own_support}
-        chosen["preset fast"] |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else FAST_PLAIN.get(args.task, {})
-        chosen["preset fast"] |= {"short_envs": 0.75} if args.task.startswith(_EARLY) else {}
-    return chosen
+    own = cli.matching(TASKS, args.task)
+    fast = cli.matching(FAST, args.task)
+    fast |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else cli.matching(FAST_PLAIN, args.task)
+    return {f"task {args.task}": own, "preset fast": fast if args.preset == "fast" else {}}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -10,11 +10,11 @@ observation; a game that times out is scored, and is not added to the next one.
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -27,6 +27,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations, pixels
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo_pixels"  # a run folder opens only in a script with the same value
@@ -34,43 +35,11 @@ TAKES = Takes((gym.spaces.Discrete,), images=True)
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "Breakout-v5"  # one of EnvPool's games, or a Gymnasium id such as my_module:MyEnv-v0
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 10_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = None  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: flags.Natural = 1_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = False  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
-    cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    bf16: bool = False  # convolutions and products in bfloat16, on a CPU that has it in hardware
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict)  # for EnvPool, or the env's constructor
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = None  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
     num_envs: flags.EnvCount = 8  # envs stepped side by side
     num_steps: flags.Count = 128  # steps per env in each iteration
-    screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
-    norm_obs: bool = False  # subtract the running mean image, so that what moves stands out
-
     channels: flags.Width = 32  # of the first convolution; the other two have twice as many
     hidden_size: flags.Width = 512  # width of the dense layer after them
     learning_rate: flags.Positive = 2.5e-4  # Adam's step size
@@ -86,20 +55,30 @@ class Args:
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
     max_grad_norm: flags.Positive = 0.5  # limit on the joint gradient norm of actor and critic
     target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
+    norm_obs: bool = False  # subtract the running mean image, so that what moves stands out
 
-    batch_size: flags.Natural = 0  # always recomputed: num_envs * num_steps
-    minibatch_size: flags.Natural = 0  # always recomputed: batch_size // num_minibatches
-    num_iterations: flags.Natural = 0  # always recomputed: total_timesteps // batch_size
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for EnvPool, or the env's constructor
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
+
+    bf16: bool = False  # convolutions and products in bfloat16, on a CPU that has it in hardware
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.batch_size // self.num_minibatches
 
     def check(self) -> None:
-        """Refuse impossible values, and fill in the derived sizes."""
-        flags.check(self)
-        self.batch_size = self.num_envs * self.num_steps
-        self.minibatch_size = self.batch_size // self.num_minibatches
-        self.num_iterations = self.total_timesteps // self.batch_size
+        super().check()
         batch = f"--num-envs x --num-steps = {self.batch_size}"
         require(self.minibatch_size >= 2, f"--num-minibatches must be at most half of {batch}")
-        require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
+        require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least {batch}")
 
 
 def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
@@ -180,14 +159,8 @@ def initialised(layer: Any, gain: float) -> Any:
 
 # The maths
 
-
-class Batch(TypedDict):
-    obs: Tensor  # [transition, obs_size], uint8
-    picks: Tensor  # [transition], as is the rest: the actions, counted from 0
-    log_probs: Tensor
-    values: Tensor
-    advantages: Tensor
-    returns: Tensor
+Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `roll_out` names
 
 
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -221,19 +194,11 @@ def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[s
     return loss, metrics
 
 
-def compute_gae(
-    rewards: np.ndarray,
-    values: np.ndarray,
-    next_values: np.ndarray,
-    terminated: np.ndarray,
-    ended: np.ndarray,
-    gamma: float,
-    gae_lambda: float,
-) -> np.ndarray:
+def compute_gae(rollout: Rollout, values: np.ndarray, next_values: np.ndarray, args: Args) -> np.ndarray:
     """Advantages, [step, env]. Only termination removes the bootstrap; any episode end cuts the trace."""
-    advantages = rewards + gamma * np.where(terminated, 0, next_values) - values  # delta_t
-    decay = gamma * gae_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
+    advantages = rollout["rewards"] + args.gamma * np.where(rollout["terminated"], 0, next_values) - values  # delta_t
+    decay = args.gamma * args.gae_lambda * ~rollout["ended"]
+    for t in reversed(range(len(advantages) - 1)):
         advantages[t] += decay[t] * advantages[t + 1]  # A_t = delta_t + gamma lambda A_t+1
     return advantages
 
@@ -260,36 +225,39 @@ def roll_out(envs: VectorEnv, obs: np.ndarray, agent: Agent, games: deque[float]
     all_obs = torch.empty(args.num_steps, *obs.shape, dtype=torch.uint8, device=device)
     noise = torch.distributions.Gumbel(0.0, 1.0).sample((*all_obs.shape[:2], agent.actor.out_features)).to(device)
     last_values = np.zeros(all_obs.shape[:2])  # of the observations at which a time limit fell
-    decisions = []
-    outcomes = []
+    columns = defaultdict(list)
     for t in range(args.num_steps):
         all_obs[t] = torch.from_numpy(obs)
-        decisions.append(act(agent, all_obs[t], noise[t], args))
-        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + decisions[t][0].cpu().numpy())
+        picks, log_probs, values = act(agent, all_obs[t], noise[t], args)
+        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + picks.cpu().numpy())
         run.record(info)
-        outcomes.append((rewards, terminated, terminated | truncated))
+        columns["picks"].append(picks)
+        columns["log_probs"].append(log_probs)
+        columns["values"].append(values)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(terminated | truncated)
         if truncated.any():
             last_values[t] = value(last_observations(obs, info))
         if "_episode" in info:
             games.extend(info["episode"]["r"][info["_episode"]].tolist())
-    picks, log_probs, values = map(torch.stack, zip(*decisions, strict=True))
-    rewards, terminated, ended = map(np.array, zip(*outcomes, strict=True))
-    estimates = np.vstack([values.cpu().numpy(), value(obs)])
-    next_values = np.where(ended, last_values, estimates[1:])
-    advantages = compute_gae(rewards, estimates[:-1], next_values, terminated, ended, args.gamma, args.gae_lambda)
-    return Batch(
-        obs=all_obs.flatten(0, 1),
-        picks=picks.flatten(),
-        log_probs=log_probs.flatten(),
-        values=values.flatten(),
-        advantages=values.new_tensor(advantages).flatten(),
-        returns=values.new_tensor(advantages + estimates[:-1]).flatten(),
-    )
+    rollout = stacked(columns)
+    estimates = np.vstack([rollout["values"].cpu().numpy(), value(obs)])
+    next_values = np.where(rollout["ended"], last_values, estimates[1:])
+    advantages = compute_gae(rollout, estimates[:-1], next_values, args)
+    return {
+        "obs": all_obs.flatten(0, 1),  # [transition, obs_size], uint8
+        "picks": rollout["picks"].flatten(),  # the actions, counted from 0
+        "log_probs": rollout["log_probs"].flatten(),
+        "values": rollout["values"].flatten(),
+        "advantages": values.new_tensor(advantages).flatten(),
+        "returns": values.new_tensor(advantages + estimates[:-1]).flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
-    minibatch: Any = {name: column[rows] for name, column in batch.items()}
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, rows: Tensor, args: Args) -> dict[str, Tensor]:
+    minibatch = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch, args)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
@@ -320,15 +288,14 @@ def train(args: Args) -> Path:
     device = torch_setup.set_up(args)
     envs = gym_vector.training_envs(make_env, args, takes=TAKES)
     obs_size = Sizes.of(envs).obs_size
-    machine.require_memory(
-        obs_size * (args.batch_size + 16 * args.minibatch_size), "a rollout", "--num-envs or --num-steps"
-    )
+    size = obs_size * (args.batch_size + 16 * args.minibatch_size)
+    machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
     agent = Agent(obs_size, envs.single_action_space, pixels.layout_of_envs(envs), args).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
     games: deque[float] = deque(maxlen=20)  # the latest scores
     modules = {"agent": agent, "optimiser": optimiser}
     state = {"modules": modules, "games": games, "envs": envs}  # all that --resume brings back
-    total = args.num_iterations * args.batch_size
+    total = args.total_timesteps // args.batch_size * args.batch_size
 
     with Run(args, ALGORITHM, __file__, state, agent, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
@@ -380,28 +347,30 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(agent, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 1_000_000,
-    "eval_interval": 0,
-    "bf16": True,
-    "num_envs": 32,
-    "num_steps": 32,
-    "screen_size": 42,
-    "norm_obs": True,
-    "channels": 16,
-    "hidden_size": 256,
-    "learning_rate": 1e-3,
-    "update_epochs": 3,
-    "clip_coef": 0.2,
-    "clip_vloss": False,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 1_000_000,
+        "eval_interval": 0,
+        "bf16": True,
+        "num_envs": 32,
+        "num_steps": 32,
+        "screen_size": 42,
+        "norm_obs": True,
+        "channels": 16,
+        "hidden_size": 256,
+        "learning_rate": 1e-3,
+        "update_epochs": 3,
+        "clip_coef": 0.2,
+        "clip_vloss": False,
+    },
 }
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": FAST} if args.preset == "fast" else {}
+    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

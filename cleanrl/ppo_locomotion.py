@@ -11,11 +11,12 @@ The clock and the mirrored mean are ideas from github.com/kevinzakka/mjbatch, an
 
 import math
 import sys
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,49 +27,18 @@ from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, joystick, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "ppo_locomotion"  # a run folder opens only in a script with the same value
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: Annotated[str, flags.Alias("env_name")] = "Go1JoystickFlatTerrain"  # a task that ROBOTS has
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 30_000_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = None  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window, and steer with the keyboard
-    command: tuple[float, float, float] | None = None  # with --evaluate: forward and left in m/s, and turn in rad/s
-    num_eval_envs: flags.EnvCount = 32  # evaluation envs stepped side by side
-    eval_episodes: flags.EpisodeCount = 32  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: flags.Natural = 5_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 5_000_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first env in every evaluation
-    export_onnx: bool = False  # write policy.onnx, from raw observation and state to action and next state
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = False  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
-    cuda: bool = True  # use a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX on a GPU, and EnvPool on a CPU
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
-    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
     num_envs: flags.EnvCount = 2048  # envs stepped side by side
     num_steps: flags.Count = 24  # steps per env in each iteration
-
     tracking_weight: flags.NonNegative = 1.5  # factor on the task's two tracking terms
     tracking_width: flags.Positive = 1.0  # factor on the width of linear tracking's bell; the ramp takes it to 1
     gait_weight: flags.NonNegative = 2.0  # weight of stepping in time with the clock...
@@ -94,6 +64,19 @@ class Args:
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
     max_grad_norm: flags.Positive = 1.0  # limit on the joint gradient norm of actor and critic
 
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
+    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX on a GPU, and EnvPool on a CPU
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's
+    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
+
+    command: tuple[float, float, float] | None = None  # with --evaluate: forward and left in m/s, and turn in rad/s
+    num_eval_envs: flags.EnvCount = 32  # evaluation envs stepped side by side
+    eval_episodes: flags.EpisodeCount = 32  # episodes per evaluation; 0 turns evaluation off
+    eval_interval: flags.Natural = 5_000_000  # transitions between evaluations; 0 evaluates only at the end
+    checkpoint_interval: flags.Natural = 5_000_000  # transitions between checkpoints; 0 saves only on stopping
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
     @property
     def task(self) -> str:
         return self.env_id.removeprefix("playground/")
@@ -103,8 +86,7 @@ class Args:
         return self.num_envs * self.num_steps
 
     def check(self) -> None:
-        """Refuse impossible values."""
-        flags.check(self)
+        super().check()
         joystick.require_listed(self.task, ROBOTS)
         require(self.evaluate or not self.command, "--command steers a saved policy: add --evaluate RUN")
         require(self.ramp_start < self.ramp_end, "--ramp-start must be below --ramp-end")
@@ -285,13 +267,8 @@ class Agent(nn.Module):
 
 # The maths
 
-
-class Batch(TypedDict):
-    inputs: Tensor  # [transition, 2 + critic_obs_size], not normalised
-    samples: Tensor  # [transition, action_size], before clipping
-    log_probs: Tensor  # [transition], as is the rest
-    advantages: Tensor
-    returns: Tensor
+Rollout = dict[str, Tensor]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `make_batch` names
 
 
 def compute_loss(agent: Agent, batch: Batch, ramp: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -324,15 +301,6 @@ def compute_gae(deltas: Tensor, ended: Tensor, decay: float) -> Tensor:
 # Training
 
 
-class Rollout(NamedTuple):
-    inputs: Tensor  # [step, env, 2 + critic_obs_size]
-    next_inputs: Tensor  # the same; where an episode ended, from its true last observation
-    samples: Tensor  # [step, env, action_size]
-    rewards: Tensor  # [step, env], as is the rest
-    terminated: Tensor
-    ended: Tensor  # by termination or by a time limit
-
-
 @compiled(graph=False)
 def act(policy: Policy, obs: Tensor, state: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The networks' inputs, a sample, its action, and the policy's next state."""
@@ -348,7 +316,7 @@ def roll_out(
     envs: joystick.RewardTerms, obs: Tensor, memory: Tensor, policy: Policy, ramp: Tensor, run: Run, args: Args
 ) -> Rollout:
     """An iteration's steps. It leaves in `obs` and `memory` what the next one starts from."""
-    steps = []
+    columns = defaultdict(list)
     for noise in torch.randn(args.num_steps, envs.num_envs, len(policy.log_std), device=obs.device):
         inputs, samples, actions, next_state = act(policy, obs, memory, noise)
         obs[:], _, terminated, truncated, info = envs.step(actions)
@@ -359,32 +327,42 @@ def roll_out(
         run.record(info)
         ended = terminated | truncated
         memory[:] = next_state * ~ended[:, None]
-        steps.append((inputs, policy.inputs(next_obs, next_state), samples, rewards, terminated, ended))
-    return Rollout(*map(torch.stack, zip(*steps, strict=True)))
+        columns["inputs"].append(inputs)
+        columns["next_inputs"].append(policy.inputs(next_obs, next_state))
+        columns["samples"].append(samples)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(ended)
+    return stacked(columns)
 
 
 @torch.no_grad()
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
     """Score a whole rollout at once, and flatten it to one row per transition."""
-    inputs = rollout.inputs.flatten(0, 1)
-    samples = rollout.samples.flatten(0, 1)
+    inputs = rollout["inputs"].flatten(0, 1)
+    samples = rollout["samples"].flatten(0, 1)
     log_probs = gaussian_log_prob(samples, agent.policy.mean(inputs), agent.policy.log_std)
-    values = agent.value(rollout.inputs)
-    next_values = agent.value(rollout.next_inputs) * ~rollout.terminated
-    deltas = (1 - args.gamma) * rollout.rewards + args.gamma * next_values - values  # a value is a mean reward
-    advantages = compute_gae(deltas, rollout.ended, args.gamma * args.gae_lambda).flatten()
-    returns = advantages + values.flatten()
-    return Batch(inputs=inputs, samples=samples, log_probs=log_probs, advantages=advantages, returns=returns)
+    values = agent.value(rollout["inputs"])
+    next_values = agent.value(rollout["next_inputs"]) * ~rollout["terminated"]
+    deltas = (1 - args.gamma) * rollout["rewards"] + args.gamma * next_values - values  # a value is a mean reward
+    advantages = compute_gae(deltas, rollout["ended"], args.gamma * args.gae_lambda).flatten()
+    return {
+        "inputs": inputs,  # [transition, 2 + critic_obs_size], not normalised
+        "samples": samples,  # [transition, action_size], before clipping
+        "log_probs": log_probs,
+        "advantages": advantages,
+        "returns": advantages + values.flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, ramp: Tensor, args: Args) -> dict[str, Tensor]:
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, ramp: Tensor, args: Args) -> dict[str, Tensor]:
     loss, metrics = compute_loss(agent, batch, ramp, args)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
 
 
-def learn(agent: Agent, optimiser: Optimizer, batch: Any, ramp: Tensor, args: Args) -> dict[str, Tensor]:
+def learn(agent: Agent, optimiser: Optimizer, batch: Batch, ramp: Tensor, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics."""
     for _ in range(args.update_epochs):
         for rows in torch.randperm(args.batch_size, device=ramp.device).chunk(args.num_minibatches):
@@ -469,23 +447,27 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(policy, args, evaluation.videos(args)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-FAST = {
-    "total_timesteps": 5_000_000,
-    "eval_interval": 500_000,
-    "checkpoint_interval": 500_000,
-    "num_envs": 64,
-    "num_steps": 48,
-    "short_envs": 0.25,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 5_000_000,
+        "eval_interval": 500_000,
+        "checkpoint_interval": 500_000,
+        "num_envs": 64,
+        "num_steps": 48,
+        "short_envs": 0.25,
+    },
 }
-OWN_CLOCK = {"gait_weight": 0.0, "final_gait_weight": 0.0, "gait_frequency": 0.0}  # the task has a gait term too
+TASKS: cli.Table = {  # this task has a clock and a gait term of its own
+    "BerkeleyHumanoidJoystick*": {"gait_weight": 0.0, "final_gait_weight": 0.0, "gait_frequency": 0.0},
+}
 
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    chosen: dict[str, dict[str, Any]] = {"preset fast": FAST} if args.preset == "fast" else {}
-    return chosen | ({f"task {args.task}": OWN_CLOCK} if args.task.startswith("Berkeley") else {})
+    fast = cli.matching(FAST, args.task) if args.preset == "fast" else {}
+    return {f"task {args.task}": cli.matching(TASKS, args.task), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -11,11 +11,11 @@ sample; a game that times out is scored, and is not added to the next one; evalu
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal
 
 import gymnasium as gym
 import numpy as np
@@ -28,6 +28,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations, pixels
 from cleanrl_utils.errors import require
+from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "pqn"  # a run folder opens only in a script with the same value
@@ -35,41 +36,11 @@ TAKES = Takes((gym.spaces.Discrete,), images=None)
 
 
 @dataclass
-class Args:
+class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
     env_id: str = "CartPole-v1"  # a Gymnasium id, my_module:MyEnv-v0, or one of EnvPool's games
-    preset: Literal["fast"] | None = None  # settings tuned for time to a good score on a CPU
     total_timesteps: flags.Steps = 500_000  # transitions over all envs, rounded down to whole iterations
-    seed: flags.Seed = 1  # seed of the weights, the noise and the episodes
-    exp_name: str = Path(__file__).stem  # name of the experiment, part of the run folder's name
-    runs_dir: str = "runs"  # where run folders are written
-    resume: str | None = None  # continue this run folder with its own flags
-    init_from: str | None = None  # start from this run folder's weights and statistics
-    evaluate: str | None = None  # play this run folder's policy instead of training
-    render: bool = False  # with --evaluate, play in a window
-    eval_episodes: flags.EpisodeCount = 10  # episodes per evaluation; 0 turns evaluation off
-    eval_interval: flags.Natural = 1_000_000  # transitions between evaluations; 0 evaluates only at the end
-    checkpoint_interval: flags.Natural = 100_000  # transitions between checkpoints; 0 saves only on stopping
-    save_model: bool = True  # write the policy and the checkpoint
-    capture_video: bool = False  # film the first episode of each evaluation, or with --evaluate every episode
-    export_onnx: bool = False  # write policy.onnx, from raw observation to action
-    track: bool = False  # mirror the log to Weights & Biases
-    wandb_project_name: str = "cleanRL"  # the W&B project
-    wandb_entity: str | None = None  # the W&B team or user
-    upload_model: bool = False  # put the finished run on the Hugging Face Hub
-    hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
-    cuda: bool = True  # learn on a GPU if there is one
-    compile: bool = True  # compile the functions marked @compiled; turn off to use a debugger
-    torch_deterministic: bool = True  # make cuDNN deterministic
-
-    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor, or EnvPool
-    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
-    num_workers: flags.Few | None = None  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
     num_envs: flags.EnvCount = 4  # envs stepped side by side
     num_steps: flags.Count = 128  # steps per env in each iteration
-    screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
-
     hidden_sizes: list[flags.Width] = field(default_factory=lambda: [120, 84])  # of the dense layers
     channels: flags.Width = 32  # for an image, of the first convolution; the other two have twice as many
     learning_rate: flags.Positive = 2.5e-4  # RAdam's step size
@@ -83,19 +54,26 @@ class Args:
     end_e: flags.Fraction = 0.05  # ...to this...
     exploration_fraction: flags.Fraction = 0.5  # ...over this share of the run
 
-    batch_size: flags.Natural = 0  # always recomputed: num_envs * num_steps
-    minibatch_size: flags.Natural = 0  # always recomputed: batch_size // num_minibatches
-    num_iterations: flags.Natural = 0  # always recomputed: total_timesteps // batch_size
+    env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor, or EnvPool
+    env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
+    num_workers: flags.Few | None = None  # further processes; by default if slow
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
+    torch_deterministic: bool = True  # make cuDNN deterministic
+
+    @property
+    def batch_size(self) -> int:
+        return self.num_envs * self.num_steps
+
+    @property
+    def minibatch_size(self) -> int:
+        return self.batch_size // self.num_minibatches
 
     def check(self) -> None:
-        """Refuse impossible values, and fill in the derived sizes."""
-        flags.check(self)
-        self.batch_size = self.num_envs * self.num_steps
-        self.minibatch_size = self.batch_size // self.num_minibatches
-        self.num_iterations = self.total_timesteps // self.batch_size
+        super().check()
         batch = f"--num-envs x --num-steps = {self.batch_size}"
         require(self.minibatch_size >= 1, f"--num-minibatches must be at most {batch}")
-        require(self.num_iterations >= 1, f"--total-timesteps must be at least {batch}")
+        require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least {batch}")
 
 
 def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:
@@ -172,11 +150,8 @@ class Agent(nn.Module):
 
 # The maths
 
-
-class Batch(TypedDict):
-    obs: Tensor  # [transition, obs_size]
-    picks: Tensor  # [transition]: the actions, counted from 0
-    returns: Tensor  # [transition]
+Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
+Batch = dict[str, Tensor]  # columns [transition, ...], which `roll_out` names
 
 
 def compute_loss(agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
@@ -186,16 +161,12 @@ def compute_loss(agent: Agent, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]
     return loss, {"td_loss": loss, "q_values": values.mean()}
 
 
-def lambda_returns(
-    rewards: np.ndarray, next_values: np.ndarray, terminated: np.ndarray, ended: np.ndarray, args: Args
-) -> np.ndarray:
+def lambda_returns(rollout: Rollout, next_values: np.ndarray, args: Args) -> np.ndarray:
     """[step, env]. Only termination removes the bootstrap. An episode's end cuts the trace; exploring does not."""
-    returns = rewards + args.gamma * np.where(terminated, 0, next_values)
-    decay = args.gamma * args.q_lambda * ~ended
-    for t in reversed(range(len(rewards) - 1)):
-        returns[t] += decay[t] * (
-            returns[t + 1] - next_values[t]
-        )  # G_t = r + gamma (lambda G_t+1 + (1 - lambda) v_t+1)
+    returns = rollout["rewards"] + args.gamma * np.where(rollout["terminated"], 0, next_values)
+    decay = args.gamma * args.q_lambda * ~rollout["ended"]
+    for t in reversed(range(len(returns) - 1)):  # G_t = r + gamma (lambda G_t+1 + (1 - lambda) v_t+1)
+        returns[t] += decay[t] * (returns[t + 1] - next_values[t])
     return returns
 
 
@@ -229,28 +200,34 @@ def roll_out(
     exploring = (torch.rand(shape) < epsilon).to(device)
     random_picks = torch.randint(agent.num_actions, shape).to(device)
     last_values = np.zeros(shape)  # of the observations at which a time limit fell
-    decisions = []
-    outcomes = []
+    columns = defaultdict(list)
     for t in range(args.num_steps):
         all_obs[t] = torch.from_numpy(obs)
-        decisions.append(act(agent, all_obs[t], exploring[t], random_picks[t]))
-        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + decisions[t][0].cpu().numpy())
+        picks, values = act(agent, all_obs[t], exploring[t], random_picks[t])
+        obs[:], rewards, terminated, truncated, info = envs.step(agent.start + picks.cpu().numpy())
         run.record(info)
-        outcomes.append((rewards, terminated, terminated | truncated))
+        columns["picks"].append(picks)
+        columns["values"].append(values)
+        columns["rewards"].append(rewards)
+        columns["terminated"].append(terminated)
+        columns["ended"].append(terminated | truncated)
         if truncated.any():
             last_values[t] = value(last_observations(obs, info))
         if "_episode" in info:
             games.extend(info["episode"]["r"][info["_episode"]].tolist())
-    picks, values = map(torch.stack, zip(*decisions, strict=True))
-    rewards, terminated, ended = map(np.array, zip(*outcomes, strict=True))
-    next_values = np.where(ended, last_values, np.vstack([values[1:].cpu().numpy(), value(obs)]))
-    returns = lambda_returns(rewards, next_values, terminated, ended, args)
-    return Batch(obs=all_obs.flatten(0, 1), picks=picks.flatten(), returns=values.new_tensor(returns).flatten())
+    rollout = stacked(columns)
+    following = np.vstack([rollout["values"][1:].cpu().numpy(), value(obs)])
+    returns = lambda_returns(rollout, np.where(rollout["ended"], last_values, following), args)
+    return {
+        "obs": all_obs.flatten(0, 1),  # [transition, obs_size]
+        "picks": rollout["picks"].flatten(),  # the actions, counted from 0
+        "returns": values.new_tensor(returns).flatten(),
+    }
 
 
 @compiled()
-def gradient_step(agent: Agent, optimiser: Optimizer, batch: Any, rows: Tensor, args: Args) -> dict[str, Tensor]:
-    minibatch: Any = {name: column[rows] for name, column in batch.items()}
+def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, rows: Tensor, args: Args) -> dict[str, Tensor]:
+    minibatch = {name: column[rows] for name, column in batch.items()}
     loss, metrics = compute_loss(agent, minibatch)
     optim.descend(optimiser, loss, args.max_grad_norm)
     return {name: value.detach() for name, value in metrics.items()}
@@ -274,15 +251,14 @@ def train(args: Args) -> Path:
     device = torch_setup.set_up(args, work=None if pixels.is_game(args.env_id) else args.minibatch_size * 128)
     envs = gym_vector.training_envs(make_env, args, takes=TAKES)
     obs_size = Sizes.of(envs).obs_size
-    machine.require_memory(
-        4 * (obs_size + sum(args.hidden_sizes)) * args.batch_size, "a rollout", "--num-envs or --num-steps"
-    )
+    size = 4 * (obs_size + sum(args.hidden_sizes)) * args.batch_size
+    machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
     agent = Agent(obs_size, envs.single_action_space, pixels.layout_of_envs(envs), args).to(device)
     optimiser = optim.RAdam(agent.parameters(), args.learning_rate)
     games: deque[float] = deque(maxlen=20)  # the latest scores
     modules = {"agent": agent, "optimiser": optimiser}
     state = {"modules": modules, "games": games, "envs": envs}  # all that --resume brings back
-    total = args.num_iterations * args.batch_size
+    total = args.total_timesteps // args.batch_size * args.batch_size
 
     with Run(args, ALGORITHM, __file__, state, agent, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
@@ -332,22 +308,24 @@ def evaluate(args: Args) -> dict[str, float]:
     return score(agent, args, evaluation.videos(args, each_episode=True)).summary()
 
 
-# Presets
+# Presets. A row is for the ids that its patterns match, and later rows win.
 
-ATARI = {
+ATARI = {  # for all of EnvPool's games, which no pattern tells from other ids
     "total_timesteps": 10_000_000,
     "num_envs": 8,
     "hidden_sizes": [512],
     "end_e": 0.01,
     "exploration_fraction": 0.1,
 }
-FAST = {
-    "total_timesteps": 300_000,
-    "num_envs": 32,
-    "num_steps": 32,
-    "learning_rate": 2e-3,
-    "q_lambda": 0.9,
-    "exploration_fraction": 0.2,
+FAST: cli.Table = {
+    "*": {
+        "total_timesteps": 300_000,
+        "num_envs": 32,
+        "num_steps": 32,
+        "learning_rate": 2e-3,
+        "q_lambda": 0.9,
+        "exploration_fraction": 0.2,
+    },
 }
 FAST_ATARI = {
     "total_timesteps": 2_000_000,
@@ -360,11 +338,10 @@ FAST_ATARI = {
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    is_game = pixels.is_game(args.env_id)
-    chosen: dict[str, dict[str, Any]] = {"Atari": ATARI} if is_game else {}
-    if args.preset == "fast":
-        chosen["preset fast"] = FAST | (FAST_ATARI if is_game else {})
-    return chosen
+    fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
+    if pixels.is_game(args.env_id):
+        return {"Atari": ATARI, "preset fast": fast | FAST_ATARI if fast else {}}
+    return {"preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
