@@ -12,7 +12,7 @@ for script in ppo_playground_jax ppo_playground sac_playground; do
 done
 for preset in $(cut -d, -f2 <<< "$rows" | sort -u); do
     mapfile -t own < <(grep ",$preset," <<< "$rows" | cut -d, -f1)
-    launch --command "python cleanrl/ppo_playground.py --exp-name ppo_slm_lab --preset $preset" --num-seeds 4 \
-        --env-ids "${own[@]}"
+    launch --command "python cleanrl/ppo_playground_slm_lab.py --exp-name ppo_slm_lab --preset $preset" \
+        --num-seeds 4 --env-ids "${own[@]}"
 done
 exit $status

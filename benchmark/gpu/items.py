@@ -31,6 +31,7 @@ CHECKS = {  # script: modules, flags, and --total-timesteps for at least two ite
     "fasttd3_playground": (PLAYGROUND, f"{FASTTD3} --env-id CartpoleBalance", 16),
     "ppo_playground_jax": (PLAYGROUND + JAX, BRAX, 4096),
     "ppo_playground": (PLAYGROUND, BRAX, 4096),
+    "ppo_playground_slm_lab": (PLAYGROUND, BRAX, 4096),
     "sac_playground": (PLAYGROUND, "--preset fast --learning-starts 512", 832),
     "flashsac_playground": (PLAYGROUND, f"{FLASHSAC} --no-amp --env-id CartpoleBalance", 280),
     "ppo_locomotion": (PLAYGROUND, LOCOMOTION, 128),

@@ -38,6 +38,7 @@ BANDS = {
     "flashsac_playground": Band("flashsac_band", "CartpoleBalance", "--preset fast --total-timesteps 150000"),
     "ppo_playground": _cartpole("ppo_playground_fast"),
     "ppo_playground_jax": _cartpole("ppo_playground_jax_fast"),
+    "ppo_playground_slm_lab": _cartpole("ppo_playground_slm_lab_fast"),
     "sac_playground": _cartpole("sac_playground_fast"),
     "ppo_locomotion": Band("ppo_locomotion", "Go1JoystickFlatTerrain", "--preset fast", "eval_tracking_share"),
     "ppo": Band("ppo_discrete_fast", "CartPole-v1", DISCRETE),
