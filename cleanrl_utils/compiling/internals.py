@@ -23,15 +23,16 @@ from cleanrl_utils import machine
 from cleanrl_utils.machine import processor
 
 REFUSALS = TorchDynamoException, BackendCompilerFailed
-_NEEDED = config.trace_autograd_ops, config.skip_nnmodule_hook_guards, _CacheEntry.guard_manager, _CacheEntry.code
+_NEEDED_SETTINGS = config.trace_autograd_ops, config.skip_nnmodule_hook_guards, config.use_numpy_random_stream
+_NEEDED_OF_GRAPHS = _CacheEntry.guard_manager, _CacheEntry.code
 
 
 def tracing(gradients: bool) -> AbstractContextManager[None]:
-    """Around one call that may compile. It also guards modules' hooks, which torch by default does not.
+    """Around one call that may compile. Unlike torch's default, it guards hooks and keeps NumPy's random numbers.
 
     `gradients` is only for `fullgraph=True`. With it, a gradient that crosses a break in the graph is silently lost.
     """
-    return config.patch(trace_autograd_ops=gradients, skip_nnmodule_hook_guards=False)
+    return config.patch(trace_autograd_ops=gradients, skip_nnmodule_hook_guards=False, use_numpy_random_stream=True)
 
 
 class Graphs:

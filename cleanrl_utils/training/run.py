@@ -17,7 +17,7 @@ from cleanrl_utils import evaluation, machine
 from cleanrl_utils.errors import EnvError, require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.replay import Ring
-from cleanrl_utils.storage import capturing, run_folder, run_spaces
+from cleanrl_utils.storage import capturing, run_folder, run_spaces, walking
 from cleanrl_utils.training import folder, overlap
 from cleanrl_utils.training.checkpoint import Checkpoint, WarmStart
 from cleanrl_utils.training.episode_log import EpisodeLog, Taken
@@ -89,7 +89,8 @@ class Run:
         self.stack = ExitStack()
         self._device = setup["device"] if hasattr(setup.get("device"), "type") else None  # torch's
         self._own = {"generators": capturing.Generators(self._device), "episodes": self.episodes}
-        self._first_flags = dataclasses.asdict(args)
+        self._first_flags = dict(vars(args))
+        self._recorded_flags = dataclasses.asdict(args)
         self._saved_flags: dict[str, Any] = {}
         self._shown = math.inf  # when the progress bar last moved; it appears with the first metrics
         self._scores: evaluation.Scores | None = None
@@ -179,7 +180,8 @@ class Run:
             self.opened.saving = self.settings.save_model
         self._flush()
         if self.settings.save_model:
-            changed = {name: x for name, x in vars(self.args).items() if x != self._first_flags.get(name)}
+            flags = {name: x for name, x in vars(self.args).items() if walking.is_data(x)}
+            changed = {name: x for name, x in flags.items() if repr(x) != repr(self._first_flags.get(name))}
             saved, policy = self.checkpoint.capture(self.processes, self.settings.save_replay)
             saved["run"] |= capturing.capture(self._own) | {"flags": changed}
             self.store(saved, policy)
@@ -286,7 +288,7 @@ class Run:
                 setup["replay_gb"] = float(f"{buffer.bytes / 1e9:.3g}")
         if not self.settings.resume:
             self._path = self.in_charge(folder.locked(self.settings, self.script, self.total))
-        opening = folder.opened(self._path, self._first_flags, self.algorithm, self.script, self.total, setup)
+        opening = folder.opened(self._path, self._recorded_flags, self.algorithm, self.script, self.total, setup)
         self.opened = self.in_charge(opening)
         self.folder = self._path
         vars(self.args).update(self._saved_flags)

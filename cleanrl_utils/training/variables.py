@@ -3,16 +3,11 @@
 import dis
 import inspect
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from cleanrl_utils.errors import require
-from cleanrl_utils.storage import capturing
+from cleanrl_utils.storage import capturing, walking
 from cleanrl_utils.storage.capturing import is_torch
-
-
-class _Link(NamedTuple):
-    route: tuple[str, ...]  # in the state; () is the state itself
-    variable: str
 
 
 def script_frame(script: str) -> FrameType | None:
@@ -37,7 +32,8 @@ class Variables:
             if _is_mapping(entry):
                 entries |= {(key, inner): part for inner, part in entry.items()}
         variables = {route: self.variable_of(entry, *route[-1:]) for route, entry in entries.items()}
-        self.links = [_Link(route, variable) for route, variable in variables.items() if variable]
+        self.links = {route: variable for route, variable in variables.items() if variable}  # () is the state itself
+        self.followed = {route: entries[route] for route in self.links}
         self.policy_variable = self.variable_of(policy, "policy")
         self.policy_path = next((path for path, part in self.submodules() if part is policy), None)
         self.policy_is_learnt = self.shares_weights()
@@ -63,16 +59,19 @@ class Variables:
 
     def follow(self) -> None:
         """Bring `state` up to date."""
-        before, self.held = self.held, self.now()
-        for route, variable in self.links:
-            if self.held.get(variable, before.get(variable)) is not before.get(variable):
-                self.put(route, before.get(variable), self.held[variable])
+        self.held = self.now()
+        for route, variable in self.links.items():
+            old = self.followed[route]
+            if _takes_the_place(new := self.held.get(variable), old):
+                self.put(route, old, new)
+                self.followed[route] = new
 
     def follow_policy(self) -> None:
         """After `follow`, bring `policy` up to date, or stop if it has been left behind."""
         old = self.policy
         if self.policy_variable:
-            self.policy = self.held.get(self.policy_variable, old)
+            new = self.held.get(self.policy_variable)
+            self.policy = new if _takes_the_place(new, old) else old
         elif self.policy_path is not None:
             self.policy = dict(self.submodules()).get(self.policy_path, old)
         modules, self.modules = self.modules, self.state.get("modules")
@@ -87,11 +86,21 @@ class Variables:
     def put(self, route: tuple[str, ...], old: Any, new: Any) -> None:
         """Unless the script has itself put something else there."""
         if not route:
-            self.state = new if isinstance(new, dict) else self.state
+            self.state = new
             return
         holder = self.state if len(route) == 1 else self.state.get(route[0])
         if _is_mapping(holder) and dict(holder).get(route[-1]) is old:  # type: ignore[arg-type]
             holder[route[-1]] = new  # type: ignore[index]
+
+
+def _takes_the_place(new: Any, old: Any) -> bool:
+    """Rather than being something else under the same name, as after `state = agent.state_dict()`."""
+    if new is old:
+        return False
+    if _is_mapping(old):
+        return isinstance(new, type(old)) and (walking.is_data(old) or all(key in new for key in old))
+    kinds = (lambda x: is_torch(x, "nn.Module"), walking.is_optimiser, capturing.is_array)
+    return type(new) is type(old) or any(kind(new) and kind(old) for kind in kinds)
 
 
 def _is_mapping(value: Any) -> bool:

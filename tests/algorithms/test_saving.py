@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from copies import each_gymnasium_script, new_flag, wrapping
 from edits import ADAM, LOG_STD, OFF_POLICY, PRIORITIES, RING, RPO, SAC, after, before_run, in_loop
-from helpers import evaluate, read_json, resume, weights
+from helpers import evaluate, read_json, resume, same_weights, weights
 from scripts import launcher, load
 
 from cleanrl_utils import policy, storage
@@ -74,6 +74,12 @@ def test_another_name_for_the_agent_is_not_taken_for_it(copy_of, tmp_path):
     script = copy_of(SAC, before_run("best = agent"), in_loop("best = deepcopy(best)"))
     edited, plain = (weights(launcher(SAC, x).train(tmp_path, OFF_POLICY)) for x in (script, load(SAC)))
     assert all(np.array_equal(edited[name], plain[name]) for name in plain)
+
+
+def test_a_name_that_is_used_again_for_something_else_is_not_followed(copy_of, tmp_path):
+    reuse = "state = agent.state_dict()\nmodules = list(agent.modules())\nargs.device = device"
+    tiny = launcher(RPO, copy_of(RPO, in_loop(reuse)))
+    assert same_weights(resume(tiny.script, tiny.stopped(tmp_path / "cut")), launcher(RPO).train(tmp_path))
 
 
 def test_a_policy_that_is_left_in_the_old_agent_is_named(copy_of, tmp_path):

@@ -146,6 +146,7 @@ EDITS = {
     ),
     # Random numbers
     "noise_in_the_loss": Edit(RPO, [('batch["mean_noise"]  #', "0.3 * torch.randn_like(mean) * torch.rand(())  #")]),
+    "numpys_noise": Edit(RPO, [('batch["mean_noise"]  #', "torch.from_numpy(np.random.rand(1)).float()  #")]),
     "dropout_in_the_actor": Edit(RPO, [("layers[1], nn.Tanh(),", "layers[1], nn.Tanh(), nn.Dropout(0.2),")]),
     "droq": Edit(
         SAC,
