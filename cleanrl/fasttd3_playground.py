@@ -128,7 +128,8 @@ def make_env(args: Args, training: bool) -> Any:
         config.push_config.magnitude_range = [0.0, 0.0]
     if args.use_tuned_reward and training:
         config.reward_config.scales.update(TUNED_REWARD)
-    playground_task.override(config, args.env_kwargs)
+    changes = {key: x for key, x in args.env_kwargs.items() if training or not key.startswith("reward_config.")}
+    playground_task.override(config, changes)  # evaluation keeps the stock reward
     env: Any = playground_task.Task(args.task, config)
     env = playground_task.RecordScore(env)  # the score is taken here: wrappers added later shape only the learning
     return env

@@ -97,7 +97,8 @@ def make_env(args: Args, training: bool) -> Any:
     """One of Playground's envs, functional and unbatched. EnvPool stands in only while it is the stock task."""
     config = playground_task.default_config(args.task, args.env_backend)
     config.action_repeat = args.action_repeat or config.action_repeat
-    playground_task.override(config, args.env_kwargs)
+    changes = {key: x for key, x in args.env_kwargs.items() if training or not key.startswith("reward_config.")}
+    playground_task.override(config, changes)  # evaluation keeps the stock reward
     env: Any = playground_task.Task(args.task, config)
     env = playground_task.RecordScore(env)  # the score is taken here: wrappers added later shape only the learning
     return env

@@ -178,6 +178,8 @@ def _resolved(
         for index, (name, values) in enumerate(chosen):
             stronger = given.keys() | {key for _, later in chosen[index + 1 :] for key in later}
             applied = {key: value for key, value in values.items() if key not in stronger}
+            if "env_kwargs" in values and "env_kwargs" in given:
+                applied["env_kwargs"] = values["env_kwargs"] | given["env_kwargs"]
             print(f"{name}:", ", ".join(f"{key}={value}" for key, value in applied.items()) or "all overridden")
             flags.update(applied)
         return cls(**flags)
@@ -187,6 +189,8 @@ def _resolved(
     other = f"{source} {folder} was written by another script ({config['script']}); use that one"
     require(config["algorithm"] == algorithm, other)
     saved = {name: value for name, value in known_flags(cls, config["args"]).items() if name not in ONE_OFF}
+    if "env_kwargs" in given and given.get("env_id", saved.get("env_id")) == saved.get("env_id"):
+        given["env_kwargs"] = saved.get("env_kwargs", {}) | given["env_kwargs"]
     adjustable = ADJUSTABLE | {"total_timesteps"}
     if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
         adjustable.add("bf16")

@@ -47,7 +47,7 @@ def measure(contender: str, args: atari.Args) -> dict[str, float]:
 
 def main(env_id: str, rounds: int, output: Path) -> None:
     require(importlib.util.find_spec("stable_baselines3"), "the peers are missing; use `make speed`")
-    args = atari.Args(env_id, total_timesteps=ITERATIONS * atari.Args.num_envs * atari.Args.num_steps)
+    args = atari.Args(env_id=env_id, total_timesteps=ITERATIONS * atari.Args.num_envs * atari.Args.num_steps)
     args.check()
     scripts = ["ppo_atari_envpool", *["ppo_atari_envpool --bf16"] * processor.has_bf16(), "ppo_atari_envpool_xla_jax"]
     timed = [{name: measure(name, args) for name in (*scripts, "sb3")} for _ in range(rounds)]

@@ -55,7 +55,7 @@ def steps_per_second(contender: str, script: str, env_id: str) -> float:
         with trained(script, env_id=env_id, eval_episodes=0, **flags) as folder:
             marks = logged_marks(folder)
     else:
-        args = importlib.import_module(f"cleanrl.{script}").Args(env_id, **flags)
+        args = importlib.import_module(f"cleanrl.{script}").Args(env_id=env_id, **flags)
         args.check()
         marks = ask_peer(contender, script, json.dumps(dataclasses.asdict(args)))
     (first_time, first_step), *_, (last_time, last_step) = (mark for mark in marks if mark[1] >= timed_from)

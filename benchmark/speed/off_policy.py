@@ -77,7 +77,7 @@ def compare(algorithm: str, env_id: str, rounds: int, output: Path) -> None:
     scripts = [f"{algorithm}_continuous_action", *["ddpg_jax"] * (algorithm == "ddpg")]
     contenders = [*scripts, *(f"{name} --bf16" for name in scripts if processor.has_bf16()), *PEERS]
     script = importlib.import_module(f"cleanrl.{scripts[0]}")
-    args = script.Args(env_id, total_timesteps=STEPS, learning_starts=LEARNING_STARTS)
+    args = script.Args(env_id=env_id, total_timesteps=STEPS, learning_starts=LEARNING_STARTS)
     timed = [{name: steps_per_second(name, algorithm, args) for name in contenders} for _ in range(rounds)]
     rates = {name: statistics.median(x[name] for x in timed) for name in timed[0]}
     flops, peak = flops_per_step(script, args), peak_flops()

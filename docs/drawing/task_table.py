@@ -13,7 +13,7 @@ def task_table() -> str:
     lines = [titles, ["---"] * len(titles)]
     with (ROOT / "benchmark/playground_tasks.csv").open() as file:
         for row in csv.DictReader(file):
-            flags = vars(args := ppo.Args(row["env_id"])).copy()
+            flags = vars(args := ppo.Args(env_id=row["env_id"])).copy()
             for values in ppo.presets(args).values():
                 flags |= values
             sizes = ", ".join(row[name] for name in ("observations", "privileged", "actions"))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from copies import PLAYGROUND
-from scripts import launcher, load
+from scripts import TINY, launcher, load
 
 from cleanrl_utils import playground
 from cleanrl_utils.envs import playground_task
@@ -105,3 +105,12 @@ def test_each_option_that_go1s_port_is_given_has_an_effect():
 def test_a_robot_without_its_looks_has_the_same_physics(name):
     whole = played(name, base_path=pools.options_of(f"playground/{name}")["base_path"])
     np.testing.assert_array_equal(played(name), whole)
+
+
+@pytest.mark.parametrize("name", [name for name in TINY if "playground" in name or "locomotion" in name])
+def test_evaluation_keeps_the_stock_reward_and_takes_the_other_changes(name):
+    script = load(name)
+    args = script.parse_args(["--env-id", GO1, "--env-kwargs", "reward_config.scales.pose=9", "Kp=20"])
+    training, evaluation = (script.make_env(args, x).env.config for x in (True, False))
+    assert (training.reward_config.scales.pose, training.Kp) == (9, 20)
+    assert (evaluation.reward_config.scales.pose, evaluation.Kp) == (0.5, 20)

@@ -200,3 +200,15 @@ def test_a_run_with_a_flag_that_has_since_gone_still_opens(tmp_path):
     config["args"]["long_gone"] = 3
     (folder / "config.json").write_text(json.dumps(config))
     assert rpo.parse_args(["--resume", str(folder)]).num_steps == 16
+
+
+def test_env_kwargs_add_to_a_runs_own_and_to_a_presets(tmp_path):
+    folder = train(rpo, tmp_path, "--env-id Pendulum-v1 --env-kwargs g=3 --eval-episodes 0")
+    played = ["--evaluate", str(folder), "--env-kwargs", "other=1"]
+    assert rpo.parse_args(played).env_kwargs == {"g": 3, "other": 1}
+    assert rpo.parse_args([*played, "g=4"]).env_kwargs == {"g": 4, "other": 1}
+    assert rpo.parse_args([*played, "--env-id", "Other-v0"]).env_kwargs == {"other": 1}
+    args = load("fasttd3_playground").parse_args(
+        ["--env-id", "BallInCup", "--preset", "fast", "--env-kwargs", "sim_dt=0.001"]
+    )
+    assert args.env_kwargs == {"action_repeat": 4, "sim_dt": 0.001}
