@@ -3,7 +3,6 @@
 Each contender is a process of its own, with an empty compile cache, run in interleaved rounds.
 """
 
-import dataclasses
 import importlib.util
 import json
 import statistics
@@ -13,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmark.speed.measuring import logged_marks, run_process, write_table
+from benchmark.speed.measuring import for_a_peer, logged_marks, run_process, write_table
 from cleanrl import ppo_atari_envpool as atari
 from cleanrl_utils.errors import require
 from cleanrl_utils.machine import processor
@@ -25,7 +24,7 @@ def measure(contender: str, args: atari.Args) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as runs, tempfile.TemporaryDirectory() as cache:
         launched = time.time()
         if contender == "sb3":
-            command = [str(Path(__file__).with_name("peers.py")), "sb3-atari", json.dumps(dataclasses.asdict(args))]
+            command = [str(Path(__file__).with_name("peers.py")), "sb3-atari", for_a_peer(args)]
         else:
             command = [
                 "-m",

@@ -3,7 +3,6 @@
 Each contender is a process of its own, run in interleaved rounds.
 """
 
-import dataclasses
 import importlib
 import importlib.util
 import json
@@ -19,7 +18,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from benchmark.speed.measuring import logged, logged_marks, run_process, write_table
+from benchmark.speed.measuring import for_a_peer, logged, logged_marks, run_process, write_table
 from cleanrl_utils.errors import require
 
 Finish = tuple[float, int, bool]  # unix time, transitions, and whether the task was solved
@@ -57,7 +56,7 @@ def steps_per_second(contender: str, script: str, env_id: str) -> float:
     else:
         args = importlib.import_module(f"cleanrl.{script}").Args(env_id=env_id, **flags)
         args.check()
-        marks = ask_peer(contender, script, json.dumps(dataclasses.asdict(args)))
+        marks = ask_peer(contender, script, for_a_peer(args))
     (first_time, first_step), *_, (last_time, last_step) = (mark for mark in marks if mark[1] >= timed_from)
     rate = (last_step - first_step) / (last_time - first_time)
     print(f"{script}, {contender}: {rate:.0f} steps/s", flush=True)

@@ -1,6 +1,7 @@
 """What the speed benchmarks share: watching a process, reading its pace, the machine's peak, and writing a table."""
 
 import csv
+import json
 import os
 import tempfile
 import time
@@ -34,6 +35,12 @@ def run_process(command: list[str], **variables: str) -> tuple[str, float]:
         err.seek(0)
         require(process.returncode == 0, f"{' '.join(command[:3])} failed:\n{err.read()[-2000:]}")
         return out.read(), peak / 1e6
+
+
+def for_a_peer(args: Any) -> str:
+    """A script's flags as JSON, with the sizes that it derives from them."""
+    derived = [name for name, member in vars(type(args)).items() if isinstance(member, property)]
+    return json.dumps(vars(args) | {name: getattr(args, name) for name in derived})
 
 
 def logged(folder: Path, tag: str) -> list[Any]:

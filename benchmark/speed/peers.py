@@ -36,7 +36,7 @@ def run_simulator(args: SimpleNamespace) -> Marks:
     env, rng, marks = make_simulator(args), np.random.default_rng(0), []
     shape = (args.num_steps, *([args.num_envs] if args.num_envs > 1 else []), *env.action_space.shape)
     env.reset()
-    for iteration in range(1, args.num_iterations + 1):
+    for iteration in range(1, args.total_timesteps // args.batch_size + 1):
         for action in rng.normal(size=shape).clip(env.action_space.low, env.action_space.high):
             _, _, terminated, truncated, _ = env.step(action)
             if args.num_envs == 1 and (terminated or truncated):
@@ -137,7 +137,7 @@ def run_peer(library: str, args: SimpleNamespace) -> Marks:
         seed=args.seed,
         device="cpu",
     )
-    return timed_learning(model, args.num_iterations * args.batch_size)
+    return timed_learning(model, args.total_timesteps // args.batch_size * args.batch_size)
 
 
 def run_atari_peer(library: str, args: SimpleNamespace) -> Marks:

@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmark.speed.measuring import logged_marks, run_process, write_table
+from benchmark.speed.measuring import for_a_peer, logged_marks, run_process, write_table
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.errors import require
 
@@ -42,7 +42,7 @@ def measure(contender: str, args: rpo.Args, flags: list[str], iterations: int, c
             _, peak = run_process([sys.executable, rpo.__file__, *flags, "--runs-dir", runs], **env)
             marks = logged_marks(next(Path(runs).iterdir()))
     else:
-        settings = json.dumps({**dataclasses.asdict(args), "num_iterations": iterations})
+        settings = for_a_peer(dataclasses.replace(args, total_timesteps=iterations * args.batch_size))
         output, peak = run_process(
             [sys.executable, str(Path(__file__).with_name("peers.py")), contender, settings], **env
         )

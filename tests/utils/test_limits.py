@@ -23,12 +23,11 @@ def holds(hint, kind):
 @pytest.mark.parametrize("name", TINY)
 def test_every_numeric_flag_refuses_absurd_values(name):
     script, sound = load(name), launcher(name).args()
-    derived = {"batch_size", "minibatch_size", "num_iterations"} if hasattr(sound, "num_iterations") else set()
     tried = set()
     for flag, hint in typing.get_type_hints(script.Args).items():
         values = [float("nan"), float("inf"), -float("inf")] if holds(hint, float) else []
         if holds(hint, int):
-            values = [-1, 10**30] + [10**8] * (flag not in COUNTS | derived)
+            values = [-1, 10**30] + [10**8] * (flag not in COUNTS)
         for value in values:
             tried.add(flag)
             listed = [value] if typing.get_origin(hint) is list else value
