@@ -69,9 +69,13 @@ def sizes(make_env: Callable[[Any, bool], Any], args: Any, privileged: bool = Tr
 
     def measure() -> run_spaces.Spaces:
         playground.jax_device(None)
-        from cleanrl_utils.envs.mjx import MjxEnvs
+        import jax
 
-        return MjxEnvs(make_env(args, False), args, 1, None, privileged=True).spaces()
+        env = make_env(args, False)
+        obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
+        seen, whole = (obs["state"], obs["privileged_state"]) if isinstance(obs, dict) else (obs, obs)
+        actions = gym.spaces.Box(-1, 1, (env.action_size,))
+        return run_spaces.describe(observed(seen.size, isinstance(obs, dict)), actions, whole.size)
 
     spaces = run_spaces.recorded_or(measure, Settings.of(args).evaluate)
     whole = spaces["critic_obs_size" if privileged else "obs_size"]

@@ -101,8 +101,8 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     assert result.keys() - of_the_task == {"steps", "seconds", "train_return", "eval_return"}
 
 
-# The two that are slow here resume a stopped run of that format in test_release.py.
-@pytest.mark.parametrize("name", quick_for(*FORMAT_1.keys() - {"ppo_playground", "ppo_playground_jax"}, among=FORMAT_1))
+# Those that are slow here resume a stopped run of that format in test_release.py.
+@pytest.mark.parametrize("name", quick_for(*FORMAT_1.keys() - {"ppo_playground", "sac_playground"}, among=FORMAT_1))
 def test_a_finished_run_folder_in_format_1_plays_and_resumes(name, tmp_path):
     shutil.unpack_archive(FIXTURES / f"{name}.zip", tmp_path)
     script, folder = load(name), only_run(tmp_path)

@@ -8,8 +8,8 @@ from edits import EDITS, FLAGS, STOP_AT
 from helpers import evaluate, read_json, resume, weights
 from scripts import launcher, load
 
-QUICK_TO_COMPILE = "torch_adam_by_hand", "rnd", "two_losses_then_two_steps", "forward_hook", "jax_array_written_to"
-QUICK_IN_JAX = "jax_priorities", "jax_another_modules_attribute"
+QUICK_TO_COMPILE = "torch_adam_by_hand", "two_losses_then_two_steps", "forward_hook"
+QUICK_IN_JAX = "jax_priorities", "jax_reset"
 
 
 @pytest.fixture

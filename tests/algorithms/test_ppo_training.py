@@ -121,7 +121,8 @@ def test_the_run_folder(script, tmp_path, monkeypatch):
     assert {"torch", "gymnasium", "mujoco"} < config["versions"].keys() and "git_commit" in config
     assert read_json(folder / "result.json")["train_return"] is None  # no episode ended
     events = EventAccumulator(str(folder)).Reload()
-    losses = {f"losses/{name}" for name in (*script.METRICS, "explained_variance")}
+    names = "policy_loss", "value_loss", "entropy", "old_approx_kl", "approx_kl", "clipfrac", "explained_variance"
+    losses = {f"losses/{name}" for name in names}
     assert losses | {"charts/SPS", "charts/learning_rate"} < set(events.Tags()["scalars"])
     assert b"|exp_name|idea|" in events.Tensors("hyperparameters/text_summary")[0].tensor_proto.string_val[0]
 

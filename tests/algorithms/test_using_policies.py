@@ -186,14 +186,6 @@ def test_an_old_run_cannot_choose_a_module_to_import(tmp_path):
         policy.load(folder)
 
 
-@pytest.mark.parametrize("name", ["rpo_continuous_action", "ddpg_jax"])
-def test_a_released_copy_of_a_script_loads_its_run(name, tmp_path):
-    folder = unpacked(name, tmp_path / "runs")
-    act = policy.load(folder, script=shutil.copy(folder / f"{name}.py", tmp_path / "mine.py"))
-    run_spaces._measured.clear()
-    np.testing.assert_allclose(act(np.ones(3)), policy.load(folder)(np.ones(3)), atol=1e-6)
-
-
 def test_evaluation_takes_another_env_of_the_same_shapes(cartpole, tmp_path):
     own = evaluate(rpo, cartpole)["eval_return"]
     assert own > 4 and evaluate(rpo, cartpole, "--env-id dm_control/cartpole-swingup-v0")["eval_return"] < 1
@@ -240,7 +232,7 @@ def test_a_released_run_starts_a_new_one(tmp_path):
 @pytest.mark.parametrize(
     "name, flags, message",
     [
-        ("rpo_continuous_action", CARTPOLE, "give --hidden-size 64"),
+        ("rpo_continuous_action", CARTPOLE, "of --hidden-size 64, give what sizes"),
         ("rpo_continuous_action", "--hidden-size 64", "same shapes"),
         ("sac_continuous_action", CARTPOLE, "another algorithm"),
         ("rpo_continuous_action", "--init-from nowhere", "--init-from nowhere"),

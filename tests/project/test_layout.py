@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT
 
 FLOORS = [  # from the bottom
-    "torch_setup jax_setup machine distributed storage flags cli errors",
+    "torch_setup jax_setup machine distributed storage flags flag_grid cli errors",
     "evaluation export policy replay optim compiling dlpack",
     "training shared_training replicas",
     "envs playground",

@@ -15,8 +15,9 @@ from cleanrl_utils.errors import UserError
 SMALL = "--env-id Pendulum-v1 --no-cuda --num-steps 16 --num-minibatches 2 --update-epochs 2 --hidden-size 8"
 # In each of the check's processes, torch traces but generates no code.
 TRACING_ONLY = """
-compile = torch.compile
-torch.compile = lambda f, options, **rest: compile(f, backend="aot_eager", **rest)
+if __name__ == "__main__":
+    compile = torch.compile
+    torch.compile = lambda f, options, **rest: compile(f, backend="aot_eager", **rest)
 """
 FAULTS = [
     (ACT, "    actions = policy.actor(obs) + noise * (1 + torch.compiler.is_compiling())\n"),

@@ -4,7 +4,7 @@ from tool_helpers import python_unheard
 
 PROGRAM = """
 import pathlib, sys
-from cleanrl_utils.console import survive_closed_output
+from cleanrl_utils.machine.console import survive_closed_output
 for _ in range(2000):  # more often than wrappers could nest
     survive_closed_output()
 print("held in the buffer until the exit")

@@ -167,6 +167,7 @@ def product(x, args, given):
     return ACTIVATION(x * knobs.scale * KNOB.read() * WRITTEN * REPLACED * PARTIAL() * args.gains[0] * given.level)
 
 
+CACHED = "under scan", "array written to"
 JAX_CHANGES = {
     "under scan": lambda patch, flags, given: patch.setitem(globals(), "SCALE", 2.0),
     "another module's": lambda patch, flags, given: patch.setattr(knobs, "scale", 2.0),
@@ -183,7 +184,7 @@ JAX_CHANGES = {
 
 @pytest.mark.parametrize("change", JAX_CHANGES)
 def test_in_jax_a_change_is_followed_wherever_the_value_is_kept(change, monkeypatch):
-    monkeypatch.setattr(jax, "clear_caches", jax.clear_caches if change == "under scan" else list)  # spares other tests
+    monkeypatch.setattr(jax, "clear_caches", jax.clear_caches if change in CACHED else list)  # spares other tests
     WRITTEN.fill(1)
     BOX[0] = 1.0
     given = Knob()

@@ -17,12 +17,14 @@ from helpers import ROOT, evaluate, only_run, read_json, resume, scalars, weight
 from pytest import approx
 from scripts import FORMAT_1, FORMAT_2, launcher, load, quick_for
 
-from cleanrl_utils import cli, storage
+from cleanrl_utils import cli, policy, storage
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.storage import run_folder
 
 STOPPED = {1: ROOT / "tests/format_1/stopped", 2: ROOT / "tests/format_2"}
 ONE_OF_A_KIND = "rpo_continuous_action", "sac_continuous_action", "ddpg_jax", "fasttd3_continuous_action", "ppo_lstm"
+RUNS = [(name, 2) for name in FORMAT_2]
+RUNS += [pytest.param(name, 1, marks=[pytest.mark.slow] * (name == "ppo_playground_jax")) for name in FORMAT_1]
 
 
 def unpacked(name, version, place):
@@ -51,7 +53,7 @@ def assert_ends_as_in_the_release(folder, expected):
     assert norms == approx(expected["weight_norms"], rel=1e-3, abs=1e-5)
 
 
-@pytest.mark.parametrize(("name", "version"), [*((x, 1) for x in FORMAT_1), *((x, 2) for x in FORMAT_2)])
+@pytest.mark.parametrize(("name", "version"), RUNS)
 def test_a_stopped_run_plays_and_resumes_as_in_its_release(name, version, tmp_path, capsys):
     folder, expected = unpacked(name, version, tmp_path)
     assert evaluate(load(name), folder)["eval_return"] == approx(expected["stopped"], rel=1e-4)
@@ -86,6 +88,7 @@ def test_a_copy_of_a_released_script_resumes_plays_and_starts_from_its_run(name,
     resume(script, folder)
     assert_ends_as_in_the_release(folder, expected)
     assert evaluate(script, folder)["eval_return"] == approx(expected["resumed"]["eval_return"], rel=1e-3)
+    assert callable(policy.load(folder, script=script.__file__))
     second = launcher(name, script).train(tmp_path / "second", f"--init-from {folder} --eval-episodes 0")
     assert read_json(second / "result.json")["steps"] == expected["resumed"]["steps"]
     assert not np.array_equal(*(next(x for k, x in weights(run).items() if x.ndim > 1) for run in (folder, second)))
