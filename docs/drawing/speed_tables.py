@@ -103,8 +103,7 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
     "speed_release": {
         "Script": "{script}",
         "Settings": "{settings}",
-        "Rate, over the release's (range)": "{ratio:.2f} ({lowest:.2f}–{highest:.2f})",
-        "Peak (MB): release, now": "{release_peak_mb:,.0f}, {now_peak_mb:,.0f}",
+        "Rate, over the release's": "{ratio:.2f}",
     },
     "speed_internals": {
         "Part": "{part}",

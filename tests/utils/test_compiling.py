@@ -185,7 +185,7 @@ JAX_CHANGES = {
 @pytest.mark.parametrize("change", JAX_CHANGES)
 def test_in_jax_a_change_is_followed_wherever_the_value_is_kept(change, monkeypatch):
     monkeypatch.setattr(jax, "clear_caches", jax.clear_caches if change in CACHED else list)  # spares other tests
-    WRITTEN.fill(1)
+    monkeypatch.setitem(globals(), "WRITTEN", np.ones(()))
     BOX[0] = 1.0
     given = Knob()
     given.body = functools.partial(body)  # JAX keeps a trace for each function
