@@ -103,7 +103,7 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
     "speed_release": {
         "Script": "{script}",
         "Settings": "{settings}",
-        "Rate, over the release's": "{ratio:.2f}",
+        "Rate, over the release's (range)": "{ratio:.2f} ({lowest:.2f}–{highest:.2f})",
     },
     "speed_internals": {
         "Part": "{part}",
