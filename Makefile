@@ -23,7 +23,7 @@ docs: .venv/.dev
 speed: .venv/.peers
 	.venv/bin/python -m benchmark.speed $(ARGS)
 
-.poetry/bin/poetry .venv/pyvenv.cfg .venv-brax/.ready: | python-found
+.poetry/bin/poetry .venv/pyvenv.cfg: | python-found
 .PHONY: python-found
 python-found:
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed: make PYTHON=/path/to/python"; exit 1; }
@@ -45,10 +45,4 @@ python-found:
 
 .venv/.peers: poetry.lock | .poetry/bin/poetry .venv/pyvenv.cfg
 	$(INSTALL) --only main,peers
-	touch $@
-
-# A peer for `make speed ARGS='--algorithm ppo_playground'`. Brax's PPO does not run on JAX 0.10.
-.venv-brax/.ready:
-	$(PYTHON) -m venv .venv-brax
-	.venv-brax/bin/pip install --quiet jax==0.9.2 brax==0.14.2 playground==0.2.0 mujoco-mjx==4.2.0
 	touch $@

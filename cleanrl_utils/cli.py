@@ -196,12 +196,12 @@ def _resolved(
         adjustable.add("bf16")
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
+        adjustable.add("use_domain_randomization")
         env_id = saved.get("env_id", "")
         imports = is_foreign and ":" in env_id and "env_id" not in given
         require(not imports, f"the run's env imports a module; if you trust it, add --env-id {env_id}")
-        saved |= {
-            name: flags[name] for name in ("track", "capture_video", "export_onnx", "env_backend") if name in flags
-        }
+        asked_anew = "track", "capture_video", "export_onnx", "env_backend", "use_domain_randomization"
+        saved |= {name: flags[name] for name in asked_anew if name in flags}
         saved["eval_episodes"] = saved.get("eval_episodes") or flags["eval_episodes"]
     for name in sorted((given.keys() & saved.keys()) - adjustable):
         require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")

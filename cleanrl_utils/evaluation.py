@@ -39,8 +39,10 @@ def episodes(info: dict[str, Any]) -> Iterator[Episode]:
         columns = {
             name: x for name, x in final.items() if f"_{name}" in final and np.ndim(x) == 1 and x.dtype != object
         }
+        known = {name: as_numpy(final[f"_{name}"]) for name in columns}
+        columns = {name: as_numpy(column) for name, column in columns.items()}  # a GPU is asked once for each
         for i in places.tolist():
-            numbers = {name: float(column[i]) for name, column in columns.items() if final[f"_{name}"][i]}
+            numbers = {name: float(column[i]) for name, column in columns.items() if known[name][i]}
             yield Episode(i, float(scores[i]), int(lengths[i]), numbers)
 
 

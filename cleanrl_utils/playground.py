@@ -1,9 +1,11 @@
 """Setting up MuJoCo Playground: JAX's device and cache, task names, and robot assets that need no network."""
 
+import copy
 import difflib
 import functools
 import importlib.util
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -37,16 +39,34 @@ def jax_device(gpu: int | None) -> Any:
 
 
 def registry_for(task: str) -> Any:
-    """Playground's registry, once it is known to hold `task`."""
+    """The one of Playground's three registries that holds `task`, or None for a user's class that is in none."""
     with redirect_stdout(sys.stderr), machine.hiding("torch"):  # MJX prints notices on import
-        from mujoco_playground import registry
+        from mujoco_playground import dm_control_suite, locomotion, manipulation
 
+        from cleanrl_utils.envs.playground import own_task
+
+    registries = {name: suite for suite in (dm_control_suite, locomotion, manipulation) for name in suite.ALL_ENVS}
+    if ":" in task and not re.search(r"-v\d+$", task):  # with a version, it is Gymnasium's
+        module = own_task.module_of(task)
+        suites = [suite for suite in (manipulation, locomotion, dm_control_suite) if _name(task) in suite.ALL_ENVS]
+        return None if isinstance(getattr(module, _name(task), None), type) or not suites else suites[0]
     other = task_kinds.whose(task, but="playground").removeprefix(".")
-    close = difflib.get_close_matches(task, registry.ALL_ENVS, cutoff=0.5) or registry.ALL_ENVS
-    require(
-        task in registry.ALL_ENVS, f"--env-id {task} is not a Playground task; did you mean {', '.join(close)}?{other}"
-    )
-    return registry
+    close = ", ".join(difflib.get_close_matches(task, registries, cutoff=0.5) or registries)
+    require(task in registries, f"--env-id {task} is not a Playground task; did you mean {close}?{other}")
+    return registries[task]
+
+
+def _name(task: str) -> str:
+    return task.rpartition(":")[2]
+
+
+def default_config(task: str) -> Any:
+    """A new copy of the task's own config."""
+    if registry := registry_for(task):
+        return copy.deepcopy(registry.get_default_config(_name(task)))
+    from cleanrl_utils.envs.playground import own_task
+
+    return own_task.default_config(task, own_task.class_of(task))
 
 
 def _restore_clip_keywords(module: Any) -> None:
@@ -80,14 +100,25 @@ def _robots() -> Iterator[None]:
 def load(task: str, config: Any) -> Any:
     """The task's env."""
     registry = registry_for(task)
+    from cleanrl_utils.envs.playground import own_task
+
     with _robots():
-        env = registry.load(task, config)
-    if task in ("LeapCubeReorient", "PandaRobotiqPushCube"):
-        _restore_clip_keywords(sys.modules[type(env).__module__])
+        env = registry.load(_name(task), config) if registry else own_task.class_of(task)(config=config)
+    for cls in type(env).__mro__:
+        if cls.__module__.startswith("mujoco_playground.") and cls.__name__ in ("CubeReorient", "PandaRobotiqPushCube"):
+            _restore_clip_keywords(sys.modules[cls.__module__])
     return env
 
 
 def randomiser(task: str) -> Any:
     """The task's domain randomiser, or None. Those of the hands load their robot again on every call."""
-    function = registry_for(task).get_domain_randomizer(task)
+    registry = registry_for(task)
+    from mujoco_playground import registry as stock
+
+    from cleanrl_utils.envs.playground import own_task
+
+    with redirect_stdout(None):
+        function = registry and stock.get_domain_randomizer(_name(task))
+    if not function and ":" in task:
+        function = own_task.function_beside(task, None if registry else own_task.class_of(task), "domain_randomize")
     return function and _robots()(function)

@@ -89,7 +89,6 @@ class Replicas:
         if settings.resume:
             self.seeds = [replace(args, seed=x, resume=str(path)) for x, path in run_folder.companions(settings.resume)]
         self.devices = devices if len(self.seeds) == 1 and settings.compile else devices[:1]
-        require(len(self.seeds) == 1 or settings.env_backend != "warp", "--num-seeds needs --env-backend jax")
         self.require_shared("num_envs", settings.num_envs)
 
     def require_shared(self, name: str, size: int) -> None:

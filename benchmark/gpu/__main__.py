@@ -23,7 +23,7 @@ class Args:
     cuda: bool = True  # --no-cuda rehearses the queue on the CPU, at tiny sizes
     work: Path = Path("runs/gpu_check")  # the folder for logs and checkpoints
     output: Path | None = None  # by default benchmark/results/gpu.jsonl, or for a rehearsal a file in --work
-    jobs: int | None = None  # items that compile side by side; by default one for every three cores
+    jobs: int | None = None  # items that compile side by side; by default three for every four cores
     pack: Path | None = None  # instead, write into this folder what a host without a network needs
     python: str = "3.12"  # with --pack, that host's Python
 
@@ -51,7 +51,7 @@ def main(args: Args) -> None:
     done = {result["item"] for result in results.read(output) if results.stands(result, card)}
     waiting = [item for item in wanted if item.name not in done]
     print(f"{card}: {len(wanted) - len(waiting)} of {len(wanted)} items have a result in {output}", flush=True)
-    jobs = args.jobs or max(1, machine.cores() // 3)
+    jobs = args.jobs or max(1, machine.cores() * 3 // 4)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the items' processes are stopped too
     outcomes = schedule.run(waiting, schedule.Host(card, args.cuda, args.work, output), jobs, deadline)
     sys.exit("failed" in outcomes.values())

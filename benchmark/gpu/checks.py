@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmark.gpu.worker import Job
 from cleanrl_utils.check import check
@@ -31,3 +32,28 @@ def bridge(job: Job) -> dict[str, Any]:
     if shared and torch.equal(back, tensor * 2):
         return {"status": "ok", "figure": "JAX and torch share memory"}
     return {"status": "failed", "figure": "an array was copied or changed"}
+
+
+def warp_agrees(job: Job) -> dict[str, Any]:
+    """A cheetah's first steps on Warp, whose buffers start too small, and on C MuJoCo."""
+    import numpy as np
+
+    from cleanrl_utils import jax_setup, playground
+
+    job.require_gpu({"jax_device": jax_setup.devices(job.cuda, **playground.PRECISION)[0]})
+    import jax
+
+    from cleanrl_utils.envs.mjx import MjxEnvs
+    from cleanrl_utils.envs.playground import on_warp
+
+    observed = []
+    for backend in ("warp", "mujoco"):
+        args = job.script.parse_args(["--env-id", "CheetahRun", "--env-backend", backend])
+        with mock.patch.dict(on_warp.FIRST_ROOM, contacts=1, constraints=4):
+            sim = MjxEnvs(job.script.make_env(args, False), args, 64, None, privileged=False)
+            envs = jax.jit(sim.restart)(sim.start(0))
+            actions = np.random.default_rng(0).uniform(-1, 1, (10, sim.count, sim.action_size))
+            observed.append(np.asarray(jax.lax.scan(sim.step, envs, actions)[1]["next_obs"]))
+    apart = float(np.median(abs(observed[0] - observed[1]).max((0, 2))))
+    figure = f"the median env's observations are {apart:.0e} from C MuJoCo's, over 10 steps"
+    return {"status": "ok" if apart < 1e-2 else "failed", "figure": figure}

@@ -10,10 +10,10 @@ class Item(NamedTuple):
     modules: tuple[str, ...]  # without one of these, it is skipped
     flags: str = ""
     tiny: str = ""  # further flags for a rehearsal
-    lengths: tuple[int, ...] = ()  # values of --total-timesteps, as `measure` describes them...
+    lengths: tuple[int, ...] = ()  # a check's --total-timesteps, or the transitions that compile a timed run...
     tiny_lengths: tuple[int, ...] = ()  # ...and for a rehearsal, if they differ
-    goal: float = 0.0  # the evaluation's return at which training stops
-    seconds: float = 540  # its time limit in one call, without the wait for its turn
+    goal: float = 0.0  # the return at which training stops, or the rate, ratio or cost to reach
+    seconds: float = 900  # its time limit in one call, without the wait for its turn
 
 
 GYMNASIUM = ("gymnasium",)
@@ -26,7 +26,7 @@ FASTTD3 = "--preset fast --no-amp --no-bf16"  # mixed precision would hide a dif
 FLASHSAC = "--preset fast --no-bf16 --num-envs 4 --learning-starts 256"
 PENDULUMS = "--env-id Pendulum-v1 --env-backend gymnasium --num-workers 0"
 CARTPOLES = "--env-backend gymnasium --num-steps 32 --update-epochs 2"
-LOCOMOTION = "--env-backend jax --num-envs 8 --num-steps 8 --update-epochs 1"
+LOCOMOTION = "--num-envs 8 --num-steps 8 --update-epochs 1"
 CHECKS = {  # script: modules, flags, and --total-timesteps for at least two iterations that learn, to resume between
     "fasttd3_playground": (PLAYGROUND, f"{FASTTD3} --env-id CartpoleBalance", 16),
     "ppo_playground_jax": (PLAYGROUND + JAX, BRAX, 4096),
@@ -53,90 +53,80 @@ CHECKS = {  # script: modules, flags, and --total-timesteps for at least two ite
 }
 
 GO1 = "--env-id Go1JoystickFlatTerrain"
+G1 = "--env-id G1JoystickFlatTerrain"
+CHEETAH_RUN = "--env-id CheetahRun"
+PONG = "--env-id Pong-v5"
+HALF_CHEETAH = "--env-id HalfCheetah-v4"
 SOON = "--env-id CartpoleBalance --max-episode-steps 20"  # a task that a CPU compiles in seconds
-TINY_PPO = "--num-envs 4 --unroll-length 4 --batch-size 2 --num-minibatches 2 --num-updates-per-batch 1"
-TINY_FASTTD3 = f"{FASTTD3} {SOON}"
-CHEETAH = "--env-id HalfCheetah-v4"
-OFF_POLICY = f"{CHEETAH} --learning-starts 500"
+TINY = {  # script: the flags and the `tiny_lengths` of a rehearsal
+    "ppo_playground_jax": (f"{SOON} --num-envs 4 --unroll-length 4 --batch-size 2 --num-minibatches 2", 16),
+    "fasttd3_playground": (f"{FASTTD3} {SOON}", 512),
+    "flashsac_playground": (f"{FLASHSAC} --no-amp {SOON}", 280),
+    "flashsac_continuous_action": (f"{FLASHSAC} {PENDULUMS}", 280),
+    "ppo_locomotion": ("--num-envs 8 --num-steps 8 --update-epochs 1 --max-episode-steps 20", 64),
+    "ppo_atari_envpool": ("--num-envs 2 --num-steps 8 --update-epochs 1 --max-episode-steps 20", 16),
+    "rpo_continuous_action": (PPO, 128),
+}
+WARM = {  # script: the transitions after which it has learnt for a few iterations, at its published sizes
+    "ppo_playground_jax": 2 * 163_840,
+    "fasttd3_playground": 20 * 1024,
+    "flashsac_playground": 108 * 1024,
+    "flashsac_continuous_action": 10_016,
+    "ppo_locomotion": 2 * 49_152,
+    "ppo_atari_envpool": 3 * 1024,
+    "rpo_continuous_action": 2 * 2048,
+}
+OFF_POLICY = ("ddpg_continuous_action", "ddpg_jax", "td3_continuous_action", "sac_continuous_action")
+TINY |= dict.fromkeys(OFF_POLICY, (DDPG, 270))
+WARM |= dict.fromkeys(OFF_POLICY, 520)
+EARLIER_FASTTD3 = 82_915  # steps/s on MJX and an H100, with the simulator and the update taking turns
+LEANRL_PONG = 6809  # steps/s on an H100, from github.com/pytorch-labs/LeanRL
 
 
-def _fasttd3_speed(name: str, mode: str) -> Item:
-    flags = f"--env-id CheetahRun --compile-mode {mode}"
-    return Item(name, "fasttd3_playground", "fasttd3_speed", PLAYGROUND, flags, TINY_FASTTD3, seconds=900)
+def _timed(name: str, script: str, measure: str, flags: str, goal: float = 0, more_tiny: str = "") -> Item:
+    tiny, tiny_length = TINY[script]
+    modules = CHECKS[script][0]
+    lengths = (WARM[script],), (tiny_length,)
+    return Item(name, script, measure, modules, flags, f"{tiny} {more_tiny}", *lengths, goal)
 
 
-def _learning(name: str, script: str, flags: str, tiny: str, first: int, goal: float, tiny_first: int) -> Item:
-    modules = PLAYGROUND + JAX * script.endswith("jax")
-    return Item(name, script, "learn", modules, flags, tiny, (first,), (tiny_first,), goal, seconds=1200)
+def _learning(name: str, script: str, flags: str, goal: float) -> Item:
+    length = 32 if script == "fasttd3_playground" else 3 * TINY[script][1]  # FastTD3 counts iterations
+    tiny = f"--total-timesteps {length} --eval-episodes 2"
+    return _timed(f"learn_{name}", script, "learn", flags, goal, tiny)._replace(seconds=1800)
 
 
-def _against_cpu(script: str, flags: str, steps: int, tiny: str, tiny_steps: int) -> Item:
-    modules = ("mujoco", *JAX * script.endswith("jax"))
-    return Item(f"cpu_{script}", script, "against_cpu", modules, flags, tiny, (steps,), (tiny_steps,))
+def _bridge(robot: str, task: str, backend: str, count: int) -> Item:
+    flags = f"{task} --env-backend {backend} --num-envs {count}"
+    modules = PLAYGROUND + ("warp",) * (backend == "warp")
+    name = f"bridge_{robot}_{backend}_{count}"
+    return Item(name, "fasttd3_playground", "bridge_cost", modules, flags, f"{SOON} --num-envs 4", goal=0.1)
 
 
 _QUEUE = [
+    Item("check_warp", "fasttd3_playground", "warp_agrees", (*PLAYGROUND, "warp")),
+    *(
+        _bridge(robot, task, backend, count)
+        for backend in ("warp", "jax")
+        for robot, task in (("go1", GO1), ("g1", G1))
+        for count in (1024, 8192)
+    ),
+    _timed("speed_ppo_go1", "ppo_playground_jax", "against_brax", GO1, 1.3),
+    _learning("ppo_go1", "ppo_playground_jax", f"{GO1} --eval-interval 1e7", 25),
+    _timed("speed_fasttd3", "fasttd3_playground", "rate", CHEETAH_RUN, 1.6 * EARLIER_FASTTD3),
+    _timed("speed_fasttd3_overlap", "fasttd3_playground", "rate", f"{CHEETAH_RUN} --overlap", 1.6 * EARLIER_FASTTD3),
+    _learning("fasttd3_cheetah", "fasttd3_playground", f"{CHEETAH_RUN} --overlap --eval-interval 2000", 800),
+    _timed("speed_pong", "ppo_atari_envpool", "rate", PONG, LEANRL_PONG),
+    _learning("pong", "ppo_atari_envpool", f"{PONG} --preset fast --eval-interval 2e5", 18),
+    _learning("locomotion_go1", "ppo_locomotion", "--eval-interval 5e6", 28),
+    _learning("flashsac_g1", "flashsac_playground", f"{G1} --overlap --eval-interval 5e6", 30),
+    _learning("fasttd3_g1", "fasttd3_playground", f"{G1} --overlap", 30),
     Item("check_bridge", "fasttd3_playground", "bridge", ("jax",), seconds=120),
     *(Item(f"check_{name}", name, "agree", *check[:2], lengths=check[2:]) for name, check in CHECKS.items()),
-    _fasttd3_speed("speed_fasttd3", "reduce-overhead"),
-    Item("speed_ppo_go1", "ppo_playground_jax", "against_simulator", PLAYGROUND + JAX, GO1, TINY_PPO, seconds=600),
-    _learning(
-        "learn_ppo_go1",
-        "ppo_playground_jax",
-        f"{GO1} --eval-interval 5e6",
-        f"{TINY_PPO} {SOON} --total-timesteps 64 --num-eval-envs 2",
-        first=163_840,
-        tiny_first=16,
-        goal=25,
-    ),
-    *(
-        _learning(
-            f"learn_fasttd3_{name}",
-            "fasttd3_playground",
-            f"{task} --eval-interval 2000",
-            f"{TINY_FASTTD3} --total-timesteps 32",
-            first=16,
-            tiny_first=16,
-            goal=goal,
-        )
-        for name, task, goal in (("cheetah", "--env-id CheetahRun", 800), ("go1", GO1, 25))
-    ),
-    _learning(
-        "learn_locomotion_go1",
-        "ppo_locomotion",
-        "--eval-interval 2.5e6",
-        f"{LOCOMOTION} --max-episode-steps 20 --total-timesteps 192 --eval-episodes 2",
-        first=49_152,
-        tiny_first=64,
-        goal=28,
-    ),
-    _against_cpu("rpo_continuous_action", CHEETAH, 10_240, PPO, 512),
-    *(
-        _against_cpu(script, OFF_POLICY, 3000, DDPG, 600)
-        for script in ("ddpg_continuous_action", "ddpg_jax", "td3_continuous_action", "sac_continuous_action")
-    ),
-    _learning(
-        "learn_flashsac_go1",
-        "flashsac_playground",
-        f"{GO1} --eval-interval 2.5e6",
-        f"{FLASHSAC} --no-amp {SOON} --total-timesteps 320",
-        first=110_592,
-        tiny_first=280,
-        goal=25,
-    ),
-    Item(
-        "learn_flashsac_halfcheetah",
-        "flashsac_continuous_action",
-        "learn",
-        ("mujoco",),
-        f"{CHEETAH} --eval-interval 25000 --eval-episodes 10",
-        f"{FLASHSAC} {PENDULUMS} --total-timesteps 320",
-        (10_004,),
-        (280,),
-        goal=9600,
-        seconds=1200,
-    ),
-    Item("warp", "fasttd3_playground", "agree", ("warp",), f"{TINY_FASTTD3} --env-backend warp", lengths=(16,)),
-    _fasttd3_speed("speed_fasttd3_autotuned", "max-autotune"),
+    _timed("cpu_rpo_continuous_action", "rpo_continuous_action", "against_cpu", HALF_CHEETAH),
+    *(_timed(f"cpu_{name}", name, "against_cpu", f"{HALF_CHEETAH} --learning-starts 500") for name in OFF_POLICY),
+    _learning("fasttd3_go1", "fasttd3_playground", f"{GO1} --overlap --eval-interval 2000", 25),
+    _learning("flashsac_go1", "flashsac_playground", f"{GO1} --overlap --eval-interval 2.5e6", 25),
+    _learning("flashsac_halfcheetah", "flashsac_continuous_action", f"{HALF_CHEETAH} --eval-interval 25000", 9600),
 ]
 ITEMS = {item.name: item for item in _QUEUE}

@@ -1,18 +1,19 @@
 """The items that are timed. Each compiles first, and then takes its turn."""
 
+import json
 import os
 import signal
-import sys
 import tempfile
-import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+from benchmark.gpu import pacing
 from benchmark.gpu.worker import Job
-from benchmark.speed.measuring import logged, logged_marks
-from cleanrl_utils.storage import run_folder
+from cleanrl_utils import storage
 from cleanrl_utils.training import Run
 
 SECONDS_TO_SAVE = 25  # training is told to stop this long before its time is up
@@ -22,116 +23,138 @@ def _outcome(met: bool, figure: str, **numbers: Any) -> dict[str, Any]:
     return {"status": "ok" if met else "missed", "figure": figure, "numbers": numbers}
 
 
-def _rate(job: Job, more: str) -> float:
-    """Transitions per second, over the later half of a run's log."""
-    with tempfile.TemporaryDirectory() as runs:
-        folder = job.train(Path(runs), f"--eval-episodes 0 --no-save-model {more}")
-        if "--no-cuda" not in more:
-            job.require_gpu(run_folder.read_config(folder, "the run"))
-        marks = logged_marks(folder)
-    (began, first), (ended, last) = marks[(len(marks) - 1) // 2], marks[-1]
-    return (last - first) / (ended - began)
+def _backend(run: Run) -> str:
+    return str((run.envs.metadata["setup"] if run.envs else run.setup)["backend"])
 
 
-def fasttd3_speed(job: Job) -> dict[str, Any]:
-    from benchmark.speed import fasttd3
+def _rate(job: Job, take_turn: Callable[[], Any], more: str = "") -> tuple[float, str]:
+    """The script's transitions per second, and its simulator. The first fifth of the turn is not counted."""
+    marks: list[tuple[float, int]] = []
+    backends = []
 
-    mode = job.script.parse_args(job.flags).compile_mode
-    learners = fasttd3.compiled_learners(job.flags, [mode])
-    job.take_turn()
-    eager, compiled = fasttd3.compare(learners, rounds=3 if job.cuda else 1)
-    parts = {name: compiled[f"{name}_ms"] for name in ("simulator", "sampling", "update")}
-    shares = ", ".join(f"{name} {ms / sum(parts.values()):.0%}" for name, ms in parts.items())
-    figure = (
-        f"{compiled['steps_per_second']:,} steps/s, {compiled['times_eager']}× eager ({shares}); "
-        f"the update has {compiled['update_share_of_peak']:.0%} of the peak"
-    )
-    met = compiled["times_eager"] >= 2 and compiled["update_share_of_peak"] >= 0.35
-    return _outcome(met, figure, eager=eager, compiled=compiled)
+    def mark(run: Run) -> None:
+        elapsed = time.monotonic() - marks[0][0] if marks else 0
+        if not marks or elapsed > job.timed_seconds * (0.2, 1.0)[len(marks) - 1]:
+            marks.append((pacing.now(), run.step))
+        if len(marks) == 3:
+            job.require_gpu(run, more)
+            backends.append(_backend(run))
+            raise pacing.Enough
+
+    with tempfile.TemporaryDirectory() as runs, pacing.following(job.lengths[0], take_turn, mark):
+        job.train(Path(runs), f"--eval-episodes 0 --no-save-model {more}")
+    _, (began, first), (ended, last) = marks
+    return (last - first) / (ended - began), backends[0]
 
 
-def against_simulator(job: Job) -> dict[str, Any]:
-    """PPO's whole iteration, beside the bare task's steps with random actions in as many envs."""
-    import jax
+def rate(job: Job) -> dict[str, Any]:
+    speed, backend = _rate(job, job.take_turn)
+    figure = f"{speed:,.0f} steps/s on {backend}, of {job.item.goal:,.0f}"
+    return _outcome(speed >= job.item.goal, figure, steps_per_second=speed)
 
-    script = job.script
-    args = script.parse_args(job.flags)
-    args.check()
-    _rate(job, f"--total-timesteps {2 * args.per_iteration}")  # this compiles it
-    sim = script.MjxEnvs(script.make_env(args, True), args, args.num_envs, None, args.privileged_critic)
-    key = jax.random.PRNGKey(0)
-    actions = jax.random.uniform(key, (args.unroll_length, sim.count, sim.action_size), minval=-1, maxval=1)
 
-    def step(states: Any, actions: Any) -> tuple[Any, None]:
-        return sim.like_a_start(jax.vmap(sim.task.step)(states, actions)), None
+def against_brax(job: Job) -> dict[str, Any]:
+    """Both compile. Then Brax's PPO is timed, on the simulator that Playground gives it, and ours straight after."""
+    args = job.script.parse_args(job.flags)
+    peer: list[float] = []
 
-    unroll = jax.jit(lambda states: jax.lax.scan(step, states, actions)[0])
-    starts = sim.like_a_start(sim.reset(key, key))
-    jax.block_until_ready(unroll(starts))
-    job.take_turn()
-    began = time.perf_counter()
-    for _ in range(5):
-        jax.block_until_ready(unroll(starts))
-    bare = 5 * args.unroll_length * sim.count / (time.perf_counter() - began)
-    rate = _rate(job, f"--total-timesteps {12 * args.per_iteration}")
-    figure = f"{rate:,.0f} steps/s on {sim.backend}, {rate / bare:.0%} of the bare simulator's {bare:,.0f}"
-    return _outcome(rate >= 0.7 * bare, figure, steps_per_second=rate, simulator=bare)
+    def time_the_peer() -> None:
+        from benchmark.speed import brax_peer
+
+        def mark(step: int) -> None:
+            if not marks:
+                job.take_turn()
+            marks.append((time.monotonic(), step))
+            if len(marks) > 2 and marks[-1][0] - marks[0][0] > job.timed_seconds:
+                raise pacing.Enough
+
+        marks: list[tuple[float, int]] = []
+        with suppress(pacing.Enough):
+            brax_peer.run(args, mark, iterations_between_marks=5 if job.cuda else 1)
+        peer.append((marks[-1][1] - marks[1][1]) / (marks[-1][0] - marks[1][0]))
+
+    speed, backend = _rate(job, time_the_peer)
+    figure = f"{speed:,.0f} steps/s on {backend}, {speed / peer[0]:.2f}× Brax's {peer[0]:,.0f}"
+    return _outcome(speed >= job.item.goal * peer[0], figure, steps_per_second=speed, brax=peer[0])
 
 
 def against_cpu(job: Job) -> dict[str, Any]:
     """The same run on the GPU and on this host's CPU."""
-    (length,) = job.lengths
-    runs = [f"--total-timesteps {length}", f"--total-timesteps {length} --no-cuda"]
-    for more in runs:
-        _rate(job, more)
-    job.take_turn()
-    gpu, cpu = (_rate(job, more) for more in runs)
+    gpu, _ = _rate(job, job.take_turn)
+    cpu, _ = _rate(job, lambda: None, "--no-cuda")
     figure = f"{gpu:,.0f} steps/s, and {cpu:,.0f} on the host's CPU"
     return _outcome(gpu >= cpu, figure, gpu=gpu, cpu=cpu)
 
 
-def learn(job: Job) -> dict[str, Any]:
-    """Train until an evaluation reaches the goal, from where the last call stopped. A run of `lengths` compiles it."""
-    runs = job.folder / "runs"
-    with tempfile.TemporaryDirectory() as trial:
-        job.require_gpu(
-            run_folder.read_config(
-                job.train(Path(trial), f"--total-timesteps {job.lengths[0]} --no-save-model"), "the run"
-            )
-        )
-    seconds = job.take_turn() - SECONDS_TO_SAVE
-    log_evaluation = Run.log_evaluation
-    reached: list[float] = []
+def bridge_cost(job: Job) -> dict[str, Any]:
+    from benchmark.gpu.stepping import Steppers
 
-    def stop() -> None:
-        os.kill(os.getpid(), signal.SIGTERM)
+    steppers = Steppers(job.script, job.flags)
+    job.require_gpu(steppers.envs.metadata["setup"])
+    job.take_turn()
+    rates = steppers.rates(job.timed_seconds / 4)
+    cost = rates["bare"] / rates["bridge"] - 1
+    figure = f"{rates['bridge']:,.0f} steps/s, and {rates['bare']:,.0f} bare: the bridge costs {cost:.0%}"
+    if "stock" in rates:
+        figure += f". Bare through MJX's own link to Warp, {rates['stock']:,.0f}"
+    return _outcome(cost <= job.item.goal, figure, **rates)
+
+
+class _Learning:
+    """A run's evaluations, each with the seconds that it has trained for. They go on from call to call."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.file = job.folder / "progress.json"
+        self.curve = json.loads(self.file.read_bytes())["numbers"]["curve"] if self.file.exists() else []
+        self.launched = time.monotonic()
+        self.began = self.deadline = 0.0
+        self.backend = ""
+
+    def take_turn(self) -> None:
+        self.start_up = time.monotonic() - self.launched
+        self.deadline = self.job.take_turn() - SECONDS_TO_SAVE + time.monotonic()
+        self.began = time.monotonic() - (self.curve[-1][0] if self.curve else 0)
+
+    def evaluated(self, run: Run, score: float) -> None:
+        if self.began:
+            self.job.require_gpu(run)
+            self.backend = _backend(run)
+            self.curve.append((round(time.monotonic() - self.began, 1), run.step, round(score, 2)))
+            storage.write_json(self.file, self.outcome("unfinished"))
+            if score >= self.job.item.goal:
+                raise pacing.Enough
+
+    def stop_in_time(self, run: Run) -> None:
+        if time.monotonic() > self.deadline and not run.is_stopping():
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def outcome(self, otherwise: str) -> dict[str, Any]:
+        if not self.backend:
+            return {"status": "unfinished", "figure": "it goes on from its checkpoint in the next call"}
+        seconds, steps, _ = self.curve[-1]
+        best = max(score for *_, score in self.curve)
+        spent = f"{steps:,} steps and {seconds:,.0f} s on {self.backend}"
+        reached = best >= self.job.item.goal
+        figure = f"{best:.1f} after {spent}" if reached else f"at best {best:.1f} of {self.job.item.goal:g}, in {spent}"
+        numbers = {"score": best, "steps": steps, "seconds": seconds, "start_up": self.start_up, "curve": self.curve}
+        return {"status": "ok" if reached else otherwise, "figure": figure, "numbers": numbers}
+
+
+def learn(job: Job) -> dict[str, Any]:
+    """Train until an evaluation reaches the goal, from where the last call stopped."""
+    learning = _Learning(job)
+    log_evaluation = Run.log_evaluation
 
     def watch(run: Run, scores: Any, *more: Any) -> None:
         log_evaluation(run, scores, *more)
-        if scores.returns.mean() >= job.item.goal and not reached:
-            reached.extend([float(scores.returns.mean()), run.step, run.opened.logger.seconds()])
-            stop()
+        learning.evaluated(run, float(scores.returns.mean()))
 
-    Run.log_evaluation = watch  # type: ignore[method-assign, assignment]
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # until the run takes the signal over, it has nothing to save
     os.environ["CLEANRL_RUN_KEY"] = job.item.name
-    timer = threading.Timer(max(0, seconds), stop)
-    with suppress(SystemExit):
-        timer.start()
-        job.train(runs)
-    timer.cancel()
-    if reached:
-        score, steps, took = reached
-        figure = f"{score:.1f} after {steps:,.0f} steps and {took / 60:.1f} min"
-        return _outcome(True, figure, score=score, steps=steps, seconds=took)
-    folder = run_folder.find(runs, job.item.name)
+    following = pacing.following(job.lengths[0], learning.take_turn, learning.stop_in_time)
     try:
-        evaluations = logged(folder, "eval/episodic_return") if folder else []
-    except KeyError:
-        evaluations = []
-    if not folder or not evaluations:
-        return {"status": "unfinished", "figure": "it goes on from its checkpoint in the next call"}
-    best = max(event.value for event in evaluations)
-    figure = f"at best {best:.1f} in {evaluations[-1].step:,} steps, of {job.item.goal:,.0f}"
-    status = "missed" if (folder / "result.json").exists() else "unfinished"
-    return {"status": status, "figure": figure, "numbers": {"score": best, "steps": evaluations[-1].step}}
+        with mock.patch.object(Run, "log_evaluation", watch), following:
+            job.train(job.folder / "runs", "--checkpoint-interval 0")
+    except SystemExit:
+        return learning.outcome("unfinished")
+    return learning.outcome("missed")

@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from benchmark.gpu import pack
 from benchmark.gpu.items import Item
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.machine import processor
@@ -60,11 +61,13 @@ def read(path: Path) -> list[dict[str, Any]]:
 def add(path: Path, item: Item, card: str, outcome: dict[str, Any]) -> None:
     """`outcome` has the status, the figure in words, and any numbers."""
     described = folder.describe(item.script, ROOT / "cleanrl" / f"{item.script}.py")
-    packed = Path(os.environ.get("GPU_CHECK_PACK", ""), "commit")  # a copied tree has no history
+    packed = Path(os.environ.get("GPU_CHECK_PACK", ""), pack.CONTENTS)  # a copied tree has no history
     result = {"item": item.name, "script": item.script, "script_version": version(item.script), "card": card, **outcome}
     result["processor"] = processor.name()
     result["versions"] = described["versions"]
-    result["commit"] = described["git_commit"] or (packed.read_text().strip() if packed.exists() else None)
+    result["commit"] = described["git_commit"] or (
+        json.loads(packed.read_bytes())["commit"] if packed.exists() else None
+    )
     result["date"] = datetime.date.today().isoformat()
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:

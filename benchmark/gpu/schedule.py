@@ -1,7 +1,7 @@
-"""Running the items, each as a process. They compile side by side, and each is timed once all before it have ended.
+"""Running the items, each as a process. They compile side by side, and take turns at being timed.
 
 A process (gpu/worker.py) creates `ready` in its folder when it wants its turn, and then reads from standard input how
-many seconds it has. It leaves its outcome in `outcome.json`.
+many seconds it has. It leaves its outcome in `outcome.json`, and until then how far it is in `progress.json`.
 """
 
 import importlib.util
@@ -33,6 +33,7 @@ def worker_command(item: Item, folder: Path, cuda: bool) -> list[str]:
 
 
 Command = Callable[[Item, Path, bool], list[str]]
+_TIME_IS_UP = {"status": "unfinished", "figure": "the time is up"}
 
 
 class Process:
@@ -44,6 +45,7 @@ class Process:
             (self.folder / name).unlink(missing_ok=True)
         self.log = self.folder / "log.txt"
         self.has_turn = False
+        self.paused = False
         self.used = 0.0  # seconds, without the wait for its turn
         self.seen = time.monotonic()
         paths = [str(results.ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
@@ -68,7 +70,7 @@ class Process:
     def outcome(self) -> dict[str, Any] | None:
         """None while it may go on."""
         now = time.monotonic()
-        self.used += 0 if self.is_waiting() else now - self.seen
+        self.used += 0 if self.paused or self.is_waiting() else now - self.seen
         self.seen = now
         ended = self.popen.poll() is not None
         if (self.folder / "outcome.json").exists():
@@ -79,6 +81,16 @@ class Process:
             return {"status": "failed", "figure": f"no result within {self.item.seconds:.0f} s"}
         return None
 
+    def unfinished(self) -> dict[str, Any]:
+        progress = self.folder / "progress.json"
+        return dict(json.loads(progress.read_bytes())) if self.has_turn and progress.exists() else _TIME_IS_UP
+
+    def pause(self, paused: bool) -> None:
+        if paused != self.paused:
+            self.paused = paused
+            with suppress(ProcessLookupError):
+                os.killpg(self.popen.pid, signal.SIGSTOP if paused else signal.SIGCONT)
+
     def kill(self) -> None:
         """With its compilers and workers."""
         with suppress(ProcessLookupError):
@@ -86,10 +98,18 @@ class Process:
         self.popen.wait()
 
 
-def may_begin(running: list[Process]) -> bool:
-    """Whether the first may have its turn. A compiler would disturb a ratio of rates; training it only slows."""
-    quiet = all(process.is_waiting() for process in running)
-    return running[0].is_waiting() and (quiet or running[0].item.measure == "learn")
+def next_in_turn(running: list[Process]) -> Process | None:
+    """Once the card is free: any rate that is ready, since it takes seconds, and otherwise the first training."""
+    if any(process.has_turn for process in running):
+        return None
+    rates = [process for process in running if process.item.measure != "learn"]
+    first_training = [process for process in running if process.item.measure == "learn"][:1]
+    return next((process for process in rates + first_training if process.is_waiting()), None)
+
+
+def is_timing(running: list[Process]) -> bool:
+    """Whether a rate is being timed, for which all else is paused. Training is only slowed by what goes on beside it."""
+    return any(process.has_turn and process.item.measure != "learn" for process in running)
 
 
 def run(items: list[Item], host: Host, jobs: int, deadline: float, command: Command = worker_command) -> dict[str, str]:
@@ -116,7 +136,7 @@ def run(items: list[Item], host: Host, jobs: int, deadline: float, command: Comm
 
     try:
         while (waiting or running) and time.monotonic() < deadline:
-            while waiting and len(running) < jobs:
+            while waiting and not is_timing(running) and sum(not x.is_waiting() for x in running) < jobs:
                 if outcome := hindrance(item := waiting.pop(0)):
                     end(item, outcome)
                 else:
@@ -127,11 +147,15 @@ def run(items: list[Item], host: Host, jobs: int, deadline: float, command: Comm
                     process.kill()
                     running.remove(process)
                     end(process.item, outcome, process.log)
-            if running and may_begin(running):
-                running[0].give_turn(deadline)
+            if process_in_turn := next_in_turn(running):
+                process_in_turn.give_turn(deadline)
+            for process in running:
+                process.pause(is_timing(running) and not process.has_turn)
     finally:
         for process in running:
             process.kill()
-    for item in [process.item for process in running] + waiting:
-        end(item, {"status": "unfinished", "figure": "the time is up"})
+    for process in running:
+        end(process.item, process.unfinished())
+    for item in waiting:
+        end(item, _TIME_IS_UP)
     return statuses

@@ -18,6 +18,7 @@ class Job:
         self.cuda = cuda
         self.flags = f"{item.flags} {'' if cuda else item.tiny} --cuda {cuda}".split()
         self.lengths = item.lengths if cuda else item.tiny_lengths or item.lengths
+        self.timed_seconds = 8 if cuda else 0.5  # for a rate
 
     @property
     def script(self) -> Any:
@@ -28,13 +29,15 @@ class Job:
         return Path(folder[0] if isinstance(folder, list) else folder)
 
     def take_turn(self) -> float:
-        """Wait until no earlier item is running. Returns the seconds that are then left."""
+        """Wait until the card is free. Returns the seconds that are then left."""
         (self.folder / "ready").touch()
         return float(sys.stdin.readline())
 
-    def require_gpu(self, config: dict[str, Any]) -> None:
-        devices = ", ".join(config[key] for key in ("device", "jax_device") if key in config)
-        if self.cuda and "cpu" in devices.lower():
+    def require_gpu(self, run: Any, flags: str = "") -> None:
+        """`run` is a `Run`, or what one has recorded of its devices."""
+        setup = run if isinstance(run, dict) else run.setup | (run.envs.metadata["setup"] if run.envs else {})
+        devices = ", ".join(str(setup[key]) for key in ("device", "jax_device") if key in setup)
+        if self.cuda and "--no-cuda" not in flags and "cpu" in devices.lower():
             raise RuntimeError(f"it ran on {devices}")
 
 

@@ -1,20 +1,23 @@
-"""Brax's PPO with the settings of ppo_playground_jax.py's flags. It runs in .venv-brax, since it needs an older JAX.
+"""Brax's PPO on Playground's stock task, with the settings of ppo_playground_jax.py's flags.
 
-    .venv-brax/bin/python benchmark/speed/brax_peer.py SETTINGS_JSON
+    python -m benchmark.speed.brax_peer --env-id WalkerRun --preset fast --env-backend jax
 
 The last line of output lists (unix time, transitions so far) at the end of each iteration.
 """
 
 import json
-import sys
+import re
 import time
+from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import jax
-from brax.training.agents.ppo import networks, train
-from mujoco_playground import registry, wrapper
+import numpy as np
+
+from cleanrl import ppo_playground_jax
+from cleanrl_utils import jax_setup, playground
 
 SAME_NAME = (
     *("num_envs", "unroll_length", "batch_size", "num_minibatches", "num_updates_per_batch", "normalize_observations"),
@@ -22,32 +25,63 @@ SAME_NAME = (
 )
 
 
-def main(args: SimpleNamespace) -> None:
-    config, marks = registry.get_default_config(args.env_id), []
-    per_iteration = args.batch_size * args.num_minibatches * args.unroll_length
+def stock_task(name: str, impl: str) -> Any:
+    config = playground.default_config(name)
+    config.impl = impl
+    task = playground.load(name, config)
+    if impl == "warp":
+        # MJX 4.2 hands these bit masks to JAX, which refuses an int of over 31 bits. Warp turns a float back.
+        masks = {key: x for key, x in vars(task.mjx_model._impl).items() if re.fullmatch(r"sensor_\w+_types", key)}
+        changes = {f"_impl.{key}": float(mask) for key, mask in masks.items()}
+        task._mjx_model = task.mjx_model.tree_replace(changes | {"opt._impl.warn_overflow": 0})
+    return task
 
-    def mark(step: int, _: object, params: Any) -> None:
+
+def _device_put_replicated(tree: Any, devices: list[Any]) -> Any:
+    """JAX has dropped this, and Brax 0.14.2 calls it."""
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("i",)), jax.P("i"))
+    return jax.tree.map(lambda x: jax.device_put(jax.numpy.stack([x] * len(devices)), sharding), tree)
+
+
+def run(args: Any, mark: Callable[[int], None], iterations_between_marks: int = 1) -> None:
+    """Train, and call `mark` with the transitions so far. On a GPU, `auto` is Playground's default, which is Warp."""
+    from brax.training.agents.ppo import networks, train
+    from mujoco_playground import wrapper
+
+    on_warp = args.env_backend == "warp" or (args.env_backend == "auto" and jax.default_backend() == "gpu")
+    task = stock_task(args.task, "warp" if on_warp else "jax")
+
+    def report(step: int, _: object, params: Any) -> None:
         jax.block_until_ready(params)
         if step:
-            marks.append((time.time(), int(step)))
+            mark(int(step))
 
-    train.train(
-        registry.load(args.env_id, config_overrides={"impl": "jax"}),
-        num_timesteps=args.total_timesteps,
-        episode_length=config.episode_length,
-        wrap_env_fn=wrapper.wrap_for_brax_training,
-        network_factory=partial(
-            networks.make_ppo_networks,
-            policy_hidden_layer_sizes=args.policy_hidden_layer_sizes,
-            value_hidden_layer_sizes=args.value_hidden_layer_sizes,
-        ),
-        num_evals=args.total_timesteps // per_iteration + 1,  # this only sets when `mark` is called
-        run_evals=False,
-        policy_params_fn=mark,
-        **{name: getattr(args, name) for name in SAME_NAME},
-    )
-    print(json.dumps(marks))
+    with (
+        mock.patch.dict(vars(jax), device_put_replicated=_device_put_replicated),
+        jax.default_matmul_precision("high"),  # TF32 on a GPU, as our networks have
+    ):
+        train.train(
+            task,
+            num_timesteps=args.total_timesteps,
+            episode_length=task._config.episode_length,
+            wrap_env_fn=wrapper.wrap_for_brax_training,
+            network_factory=partial(
+                networks.make_ppo_networks,
+                policy_hidden_layer_sizes=args.policy_hidden_layer_sizes,
+                value_hidden_layer_sizes=args.value_hidden_layer_sizes,
+                value_obs_key="privileged_state" if args.privileged_critic else "state",
+            ),
+            num_evals=args.total_timesteps // (iterations_between_marks * args.per_iteration)
+            + 1,  # sets only the marks
+            run_evals=False,
+            policy_params_fn=report,
+            **{name: getattr(args, name) for name in SAME_NAME},
+        )
 
 
 if __name__ == "__main__":
-    main(SimpleNamespace(**json.loads(sys.argv[1])))
+    flags = ppo_playground_jax.parse_args()
+    jax_setup.set_up(flags)
+    marks: list[tuple[float, int]] = []
+    run(flags, lambda step: marks.append((time.time(), step)))
+    print(json.dumps(marks))

@@ -4,7 +4,6 @@ Each contender is a process of its own. It runs once with an empty compile cache
 cache warm, and the table gives the median round. No contender evaluates.
 """
 
-import dataclasses
 import json
 import statistics
 import sys
@@ -15,9 +14,7 @@ from typing import Any
 
 from benchmark.speed.measuring import logged_marks, run_process, write_table
 from cleanrl import ppo_playground_jax as ppo
-from cleanrl_utils.errors import require
 
-BRAX_PYTHON = Path(__file__).parents[2] / ".venv-brax/bin/python"
 CONTENDERS = ("ppo_playground_jax", "ppo_playground", "brax", "eight_seeds")
 FLAGS, ITERATIONS = "--preset fast --action-repeat 1 --no-stagger --short-envs 0 --eval-episodes 0 --no-cuda", 32
 
@@ -29,8 +26,7 @@ def measure(contender: str, env_id: str, iterations: int, cache: Path) -> tuple[
     env = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"), str(cache / contender))
     seeds, launched = 8 if contender == "eight_seeds" else 1, time.time()
     if contender == "brax":
-        settings = json.dumps(dataclasses.asdict(ppo.parse_args(flags)))
-        command = [str(BRAX_PYTHON), str(Path(__file__).with_name("brax_peer.py")), settings]
+        command = [sys.executable, "-m", "benchmark.speed.brax_peer", *flags]
         marks = json.loads(run_process(command, JAX_PLATFORMS="cpu", **env)[0].splitlines()[-1])
     else:
         script = [ppo.__file__, "--num-seeds", "8"] if seeds > 1 else [str(Path(ppo.__file__).with_stem(contender))]
@@ -44,7 +40,6 @@ def measure(contender: str, env_id: str, iterations: int, cache: Path) -> tuple[
 
 
 def main(env_id: str, rounds: int, output: Path) -> None:
-    require(BRAX_PYTHON.exists(), "Brax's environment is missing; run `make .venv-brax/.ready`")
     with tempfile.TemporaryDirectory() as cache:
         cold = {name: measure(name, env_id, 3, Path(cache))[1] for name in CONTENDERS}
         timed = [{name: measure(name, env_id, ITERATIONS, Path(cache)) for name in CONTENDERS} for _ in range(rounds)]

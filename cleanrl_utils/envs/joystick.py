@@ -42,44 +42,58 @@ class RewardTerms(VectorWrapper):
         require(config.action_repeat == 1, "a reward can be taken apart only if the task's action_repeat is 1")
         self.weights = dict(config.reward_config.scales)
         self.dt = config.ctrl_dt
-        self.sums: dict[str, Any] = {}  # over each env's episode so far
+        sim = self.bridge.program.sim
+        self.places = {name: sim.metrics.index(f"reward/{name}") for name in self.weights}
+        self.is_wrapped = bool(sim.watches)
+        self.sums: dict[tuple[str, ...], Tensor] = {}  # [name, env], over each env's episode so far
+        self.restored: dict[str, Any] = {}
         self.ended = torch.zeros(0)
         self.metadata["reported"] = "tracking_share", "fall_rate"
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(seed=seed, options=options)
-        saved = self.sums if info.get("continued") else {}
-        self.sums = {name: torch.as_tensor(x, device=obs.device) for name, x in saved.items()}
+        self.restored = self.state_dict() if info.get("continued") else {}
+        self.sums = {}
         return obs, info
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         outcome: Any = self.env.step(actions)
         obs, rewards, terminated, truncated, info = outcome
         self.ended = terminated | truncated
-        columns = self.bridge.reward_terms(list(self.weights)).nan_to_num(0, 0, 0)
-        terms = dict(zip(self.weights, columns.T, strict=True))
-        if hasattr(self.bridge, "program") and self.bridge.program.sim.watches:
-            terms["wrappers"] = rewards / self.dt - columns.sum(1).clamp(min=0)
-        shares = {"tracking_share": terms["tracking_lin_vel"] / (self.weights["tracking_lin_vel"] or 1)}
-        self.tally(info, {f"reward/{name}": term * self.dt for name, term in terms.items()})
-        self.tally(info, shares | {"fall_rate": terminated.float(), "steps": torch.ones_like(rewards)})
+        columns = self.bridge.measured.unbind(1)
+        terms = {name: columns[place] for name, place in self.places.items()}
+        if self.is_wrapped:
+            terms["wrappers"] = rewards / self.dt - torch.stack(list(terms.values())).sum(0).clamp(min=0)
+        self.add(info, tuple(f"reward/{name}" for name in terms), torch.stack(list(terms.values())) * self.dt)
+        share = terms["tracking_lin_vel"] / (self.weights["tracking_lin_vel"] or 1)
+        self.tally(info, {"tracking_share": share, "fall_rate": terminated, "steps": torch.ones_like(share)})
         if final := info.get("final_info"):
             final["tracking_share"] = final["tracking_share"] / final.pop("steps")
         return obs, rewards, terminated, truncated, info | {"terms": terms}
 
     def tally(self, info: dict[str, Any], values: Mapping[str, Tensor]) -> None:
         """Add the last step's values to their sums, which `info` hands to the log where an episode has ended."""
-        for name, value in values.items():
-            self.sums[name] = self.sums.get(name, 0) + value
-            if "final_obs" in info:
-                info.setdefault("final_info", {}).update({name: self.sums[name], f"_{name}": self.ended})
-                self.sums[name] = self.sums[name].where(~self.ended, 0)
+        self.add(info, tuple(values), torch.stack(list(values.values())))
+
+    def add(self, info: dict[str, Any], names: tuple[str, ...], rows: Tensor) -> None:
+        """All names go together, since on a GPU each operation costs the same whatever its size."""
+        if names not in self.sums:
+            earlier = [torch.as_tensor(self.restored.get(name, 0.0)).expand(self.num_envs) for name in names]
+            self.sums[names] = torch.stack(earlier).to(rows.device)
+        sums = self.sums[names] = self.sums[names] + rows
+        if "final_obs" in info:
+            final = info.setdefault("final_info", {})
+            final.update(zip(names, sums.unbind(), strict=True))
+            final.update({f"_{name}": self.ended for name in names})
+            self.sums[names] = sums.masked_fill(self.ended, 0)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self.sums)
+        rows = {name: row for names, sums in self.sums.items() for name, row in zip(names, sums, strict=True)}
+        return self.restored | rows
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sums = dict(state)
+        self.restored = dict(state)
+        self.sums = {}
 
 
 class Steered(VectorWrapper):
@@ -88,7 +102,6 @@ class Steered(VectorWrapper):
     def __init__(self, env: VectorEnv, command: Sequence[float], window: bool) -> None:
         super().__init__(env)
         self.bridge = cast(Any, env.unwrapped)
-        require(hasattr(self.bridge, "set_info"), "EnvPool cannot take a --command; use --env-backend jax")
         self.command = np.array(command, float)
         self.bridge.on_key = self.press
         if window:

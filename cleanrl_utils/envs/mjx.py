@@ -1,9 +1,10 @@
-"""A batch of Playground envs on MJX or Warp, as pure functions that can be compiled into a learner."""
+"""A batch of Playground envs on MJX, Warp or C MuJoCo, as pure functions that can be compiled into a learner."""
 
 import math
-import re
+import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,10 @@ from cleanrl_utils import playground
 from cleanrl_utils.envs import playground_task
 from cleanrl_utils.envs.common import screen
 from cleanrl_utils.envs.limits import Restarts
+from cleanrl_utils.envs.playground import backends, observations
+from cleanrl_utils.envs.playground.data import NeedsMjx
+from cleanrl_utils.envs.playground.on_mujoco import MujocoEngine
+from cleanrl_utils.envs.playground.physics import Physics
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.jax_setup.watch import Watch
@@ -39,33 +44,30 @@ class Episodes(NamedTuple):
     models_key: Array  # of the randomised models; it never changes
 
 
+class Variant(NamedTuple):
+    """What a run's flags make of a task."""
+
+    backend: str
+    randomised: bool
+    stored_size: int | None
+
+    @classmethod
+    def of(cls, settings: Settings, training: bool) -> "Variant":
+        randomised = settings.use_domain_randomization and (training or bool(settings.evaluate))
+        return cls(backends.chosen(settings), randomised, observations.stored_size(settings))
+
+
 def only_if(condition: Callable[[Any], Array], change: Callable[[Any], Any], value: Any) -> Any:
     """`change` must make `condition` false. Unlike a `cond`, this loop is really skipped under `vmap` too."""
     return jax.lax.while_loop(condition, change, value)
 
 
-def _fit_warp(task: Any, name: str, count: int) -> None:
-    """Its contact buffers serve all envs together, and come sized for Playground's own env count."""
-    from mujoco_playground import locomotion
+def _physics(env: Any, backend: str) -> Physics | None:
+    if backend == "warp":
+        from cleanrl_utils.envs.playground.on_warp import WarpEngine
 
-    own_count = 8192 if name in locomotion.ALL_ENVS or name.startswith(("Leap", "PandaRobotiq")) else 1024
-    for size in {"naconmax", "naccdmax"} & set(task._config.keys()):
-        task._config[size] = math.ceil(task._config[size] / own_count) * (count + 8)
-    options: dict[str, Any] = {"opt._impl.warn_overflow": 0}  # `overflows` counts them
-    modes = type(task.mjx_model.opt._impl.graph_mode)
-    if task.mjx_model.opt._impl.graph_mode == modes.WARP:  # which captures its CUDA graph again whenever a buffer moves
-        options["opt._impl.graph_mode"] = modes.WARP_STAGED
-    # MJX 4.2 hands these bit masks to JAX, which refuses an int of over 31 bits. Warp turns a float back into an int.
-    masks = {name: x for name, x in vars(task.mjx_model._impl).items() if re.fullmatch(r"sensor_\w+_types", name)}
-    options |= {f"_impl.{name}": float(mask) for name, mask in masks.items()}
-    task._mjx_model = task.mjx_model.tree_replace(options)
-
-
-def _overflow_bits() -> int:
-    """Warp's flags for a buffer that was too small. Its others are for a solver's limits, and for NaN."""
-    from mujoco.mjx.third_party.mujoco_warp._src.types import OverflowType
-
-    return int(OverflowType.ALL & ~(OverflowType.ITERATIONS | OverflowType.LS_ITERATIONS | OverflowType.BADQACC))
+        return Physics(env, WarpEngine)
+    return Physics(env, MujocoEngine) if backend == "mujoco" else None
 
 
 def _with_model(env: Any, model: Any) -> Any:
@@ -89,36 +91,53 @@ class MjxEnvs:
         self.task = env
         self.privileged = privileged
         self.repeat = env._config.action_repeat
-        self.backend = env._config.get("impl", "jax")
-        if self.backend == "warp":
-            _fit_warp(list(capturing.layers(env))[-1], settings.task, count)
-        self.randomise = None
-        if restarts is not None and settings.use_domain_randomization:
-            self.randomise = playground.randomiser(settings.task)
-            require(self.randomise, f"--use-domain-randomization: Playground has no randomiser for {settings.task}")
-        self.reset = jax.jit(self.draw_starts)  # traced once, for the shapes here and for the program later
-        self.shapes = self.reset.eval_shape(*[jax.random.PRNGKey(0)] * 2)
-        obs = self.shapes.obs if isinstance(self.shapes.obs, dict) else {"state": self.shapes.obs}
-        self.obs_size = obs["state"].shape[1]
+        self.backend, randomised, stored_size = Variant.of(settings, restarts is not None)
+        self.randomise = playground.randomiser(settings.task) if randomised else None
+        missing = "its module has no domain_randomize" if ":" in settings.task else "Playground has no randomiser"
+        require(self.randomise or not randomised, f"--use-domain-randomization: {missing} for {settings.task}")
+        try:
+            self.trace()
+        except NeedsMjx as error:
+            if settings.env_backend in backends.ENGINES:
+                raise
+            print(f"The physics runs on MJX, which is slower: {error.what}.", file=sys.stderr)
+            self.backend = "jax"
+            self.trace()
+        parts = observations.parts(self.shapes.obs)
+        self.obs_size = parts["state"].shape[1]
+        self.privileged &= observations.PRIVILEGED in parts
+        self.privileged_alone = self.privileged and stored_size in (0, parts[observations.PRIVILEGED].shape[1])
+        if self.privileged and not self.privileged_alone:  # a stored run goes on as it was trained
+            self.privileged_alone = observations.repeats_state(env, self.physics if self.backend == "mujoco" else None)
+        self.metrics = tuple(sorted(name for name, x in self.shapes.metrics.items() if jnp.shape(x) == (count,)))
         self.raw_observation_space = playground_task.observed(self.obs_size, isinstance(self.shapes.obs, dict))
-        self.critic_obs_size = self.observation(self.shapes).shape[1]
+        self.critic_obs_size = jax.eval_shape(self.observation, self.shapes).shape[1]
         self.action_size = env.action_size
         self.time_limit = self.steps_per_episode(settings)
         wrappers = playground_task.added_wrappers(env)
         self.watches = [Watch(type(layer).step, (layer,)) for layer in wrappers]
         self.first_limits, self.usual_limits = (restarts or Restarts()).limits(count, self.time_limit)
 
+    def trace(self) -> None:
+        self.physics = _physics(self.task, self.backend)
+        self.reset = jax.jit(partial(self.draw_starts))  # traced once, for the shapes here and for the program later
+        self.shapes = self.reset.eval_shape(*[jax.random.PRNGKey(0)] * 2)
+
     def spaces(self) -> run_spaces.Spaces:
         actions = gym.spaces.Box(-1, 1, (self.action_size,))
         return run_spaces.describe(self.raw_observation_space, actions, self.critic_obs_size)
 
     def steps_per_episode(self, settings: Settings) -> int:
-        return math.ceil((settings.max_episode_steps or self.task._config.episode_length) / self.repeat)
+        steps = settings.max_episode_steps or self.task._config.get("episode_length")
+        require(steps, f"--env-id {settings.task} has no episode_length in its config; give --max-episode-steps")
+        return math.ceil(steps / self.repeat)
 
     def require_unchanged(self) -> None:
         """Call before each compiled step, which has frozen the Python values that the wrappers use."""
         for name in filter(None, (watch.changed() for watch in self.watches)):
-            raise UserError(f"{name} has changed, but a wrapper on MJX is compiled with it; keep it in `state.info`")
+            raise UserError(
+                f"{name} has changed, but a wrapper of this task is compiled with it; keep it in `state.info`"
+            )
 
     def compile_physics(self) -> None:
         """For an eager learner. Physics without compiling would take minutes a step."""
@@ -126,9 +145,17 @@ class MjxEnvs:
             setattr(self, name, jax.disable_jit(False)(jax.jit(getattr(self, name))))
 
     def observation(self, states: Any) -> Any:
-        if not isinstance(states.obs, dict):
-            return states.obs
-        return states.obs["privileged_state" if self.privileged else "state"]  # the first begins with the second
+        parts = observations.parts(states.obs)
+        if not self.privileged:
+            return parts["state"]
+        if self.privileged_alone:
+            return parts[observations.PRIVILEGED]
+        return jnp.concatenate([parts["state"], parts[observations.PRIVILEGED]], axis=1)
+
+    def measured(self, states: Any) -> Array:
+        """[env, metric], for the names in `metrics`."""
+        columns = [states.metrics[name] for name in self.metrics]
+        return jnp.nan_to_num(jnp.column_stack([jnp.zeros((self.count, 0)), *columns]), posinf=0, neginf=0)
 
     def observe(self, envs: Episodes) -> Array:
         return jnp.nan_to_num(self.observation(envs.states), posinf=0, neginf=0)
@@ -142,7 +169,8 @@ class MjxEnvs:
         def call(model: Any, *inputs: Any) -> Any:
             return getattr(_with_model(self.task, self.task.mjx_model if model is None else model), method)(*inputs)
 
-        return jax.vmap(call, (axes, *[0] * len(inputs)))(models, *inputs)
+        with self.physics.routed() if self.physics else nullcontext():
+            return jax.vmap(call, (axes, *[0] * len(inputs)))(models, *inputs)
 
     def draw_starts(self, models_key: Array, key: Array) -> Any:
         return self.each_env("reset", models_key, jax.random.split(key, self.count))
@@ -216,6 +244,7 @@ class MjxEnvs:
             "returns": returns,
             "lengths": lengths,
             "broken": broken,
+            "means": jnp.where(broken[:, None], 0, self.measured(states)).mean(0),
             "scored": ended & ~broken & (envs.limits == self.time_limit),
         }
         envs = envs._replace(returns=jnp.where(ended, 0, returns), lengths=jnp.where(ended, 0, lengths))
@@ -228,11 +257,9 @@ class MjxEnvs:
         info = {
             "episode": {"r": transitions["returns"], "l": transitions["lengths"]},
             "_episode": transitions["scored"],
+            "means": {self.metrics: transitions["means"]},
         }
-        info |= {"nonfinite": transitions["broken"], "_final_obs": transitions["ended"]}
-        if self.backend == "warp":  # the envs that have lost contacts or constraints to its fixed buffers
-            info["overflows"] = jnp.count_nonzero(envs.states.data._impl.overflow & _overflow_bits())
-        return info
+        return info | {"nonfinite": transitions["broken"], "_final_obs": transitions["ended"]}
 
     def pose(self, envs: Episodes) -> screen.Pose:
         """Of the first env."""

@@ -1,4 +1,4 @@
-"""Evaluating a JAX policy on MJX or Warp, with a whole round of episodes as one compiled program."""
+"""Evaluating a JAX policy on a Playground task, with a whole round of episodes as one compiled program."""
 
 import functools
 import math
@@ -44,7 +44,8 @@ class Evaluator:
         def step(envs: Episodes, _: None) -> tuple[Episodes, Any]:
             after, transition = self.sim.step(envs, self.act(policy, self.sim.observe(envs), self.sim, self.args))
             score = jnp.where(transition["ended"], transition["returns"], 0)
-            terms = {**after.states.metrics, "reward": score, "length": 1, "nonfinite": transition["broken"]}
+            terms: dict[str, Any] = dict(zip(self.sim.metrics, self.sim.measured(after.states).T, strict=True))
+            terms |= {"reward": score, "length": 1, "nonfinite": transition["broken"]}
             terms = {name: jnp.where(envs.ended, 0, x) for name, x in terms.items()}
             return after._replace(ended=envs.ended | after.ended), (terms, self.sim.pose(envs))
 

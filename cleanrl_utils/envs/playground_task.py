@@ -18,11 +18,12 @@ SCORE = "cleanrl_score"  # lent to a state's `info` for the length of a step
 
 
 def default_config(task: str, backend: str) -> Any:
-    """The task's own config, for --env-backend."""
-    config = playground.registry_for(task).get_default_config(task)
-    require("impl" in config or backend != "warp", f"{task} does not run on Warp; use --env-backend jax")
+    """The task's own config. On every `backend` its code is traced as for MJX, whose calls the engine then takes."""
+    config = playground.default_config(task)
+    with config.unlocked():
+        config.action_repeat = config.get("action_repeat", 1)
     if "impl" in config:
-        config.impl = "warp" if backend == "warp" else "jax"
+        config.impl = "jax"
     return config
 
 
@@ -73,7 +74,7 @@ def sizes(make_env: Callable[[Any, bool], Any], args: Any, privileged: bool = Tr
 
         env = make_env(args, False)
         obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
-        seen, whole = (obs["state"], obs["privileged_state"]) if isinstance(obs, dict) else (obs, obs)
+        seen, whole = (obs["state"], obs.get("privileged_state", obs["state"])) if isinstance(obs, dict) else (obs, obs)
         actions = gym.spaces.Box(-1, 1, (env.action_size,))
         return run_spaces.describe(observed(seen.size, isinstance(obs, dict)), actions, whole.size)
 
@@ -89,7 +90,7 @@ def observed(size: int, is_dict: bool) -> gym.Space:
 
 
 class Task:
-    """Playground's env, which is functional and unbatched. It is loaded on first use, which EnvPool never makes."""
+    """Playground's env, which is functional and unbatched. It is loaded on first use."""
 
     def __init__(self, name: str, config: Any) -> None:
         vars(self).update(name=name, config=config)

@@ -2,13 +2,15 @@
 
 import statistics
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cleanrl_utils.errors import require
 from cleanrl_utils.evaluation import NONFINITE_REMEDY, Episode, as_numpy, episodes
 
-_KEYS = ("episode", "_episode", "final_info", "_final_obs", "nonfinite", "overflows")
+_KEYS = ("episode", "_episode", "final_info", "_final_obs", "nonfinite", "means")
 
 
 class Taken(NamedTuple):
@@ -26,7 +28,7 @@ class EpisodeLog:
         self.waiting: list[tuple[int, dict[str, Any]]] = []  # (transitions before the step, its info)
         self.ended = 0
         self.nonfinite = 0
-        self.overflows: int | None = None
+        self.means: dict[tuple[str, ...], list[np.ndarray]] = defaultdict(list)  # since they were last logged
         self.successes: deque[float] = deque(maxlen=100)
 
     def add(self, before: int, info: dict[str, Any]) -> None:
@@ -39,13 +41,21 @@ class EpisodeLog:
     def take(self) -> Taken:
         scored = [(before + x.place + 1, x) for before, info in self.waiting for x in episodes(info)]
         taken = Taken(scored, self.total("_final_obs"), self.total("nonfinite"))
-        if self.waiting and "overflows" in self.waiting[-1][1]:
-            overflows = int(as_numpy(self.waiting[-1][1]["overflows"]).sum())
-            if overflows and not self.overflows:
-                print("warning: Warp ran out of room for contacts; see charts/overflows.", file=sys.stderr)
-            self.overflows = overflows
+        for _, info in self.waiting:
+            for names, values in info.get("means", {}).items():
+                if names:
+                    self.means[names].append(as_numpy(values))
         self.waiting.clear()
         return taken
+
+    def task_means(self) -> dict[str, float]:
+        """The mean per step of each of the task's own metrics, such as its reward terms, since the last call."""
+        means = {}
+        for names, steps in self.means.items():
+            values = np.concatenate(steps).reshape(-1, len(names)).mean(0)
+            means |= {f"task/{name}": float(value) for name, value in zip(names, values, strict=True)}
+        self.means.clear()
+        return means
 
     def write(self, parts: list[Taken], logger: Any) -> None:
         cut = sum(part.cut for part in parts)

@@ -16,7 +16,7 @@ def is_possible(envs: Any, device: Any) -> bool:
     A GPU needs no thread, since nothing waits for it.
     """
     ours = all(type(layer).__module__.startswith("cleanrl_utils.") for layer in capturing.layers(envs))
-    native = envs.metadata.get("setup", {}).get("backend") in ("envpool", "jax")
+    native = envs.metadata.get("setup", {}).get("backend") in ("envpool", "jax", "mujoco")
     return ours and native and getattr(device, "type", None) == "cpu" and machine.cores() > 1
 
 
@@ -39,6 +39,9 @@ def beside(
     executor: ThreadPoolExecutor | None, step: Callable[[Any], Any], actions: Any
 ) -> Iterator[Callable[[], Any]]:
     """Yield a function that gives `step(actions)`. Without an `executor`, the step is taken when that is called."""
+    bridge = getattr(getattr(step, "__self__", None), "unwrapped", None)
+    if executor is None and hasattr(bridge, "expect"):
+        bridge.expect(actions)
     if executor is None:
         yield partial(step, actions)
         return

@@ -143,8 +143,7 @@ class Run:
         values = {tag: float(value) for tag, value in metrics.items()}
         self._flush()
         values["charts/nonfinite_resets"] = self.episodes.nonfinite
-        if self.episodes.overflows is not None:
-            values["charts/overflows"] = self.episodes.overflows
+        values |= self.episodes.task_means()
         self._write(values | {"charts/SPS": self.speed()})
         self._shown = min(self._shown, 0)
 

@@ -2,7 +2,6 @@
 
 import ctypes
 import importlib.util
-import os
 import re
 import shutil
 import sys
@@ -12,7 +11,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import gymnasium as gym
 
@@ -23,7 +21,6 @@ _UNFAITHFUL = {  # the start of an id: how EnvPool 1.2.5 differs
     "dm_control/finger-": "its MuJoCo 3.6 gives the finger far softer contacts than 4.2 does",
     "dm_control/cartpole-two_poles": "the upper poles start with a tenth of the spread",
     "dm_control/cartpole-three_poles": "the same",
-    "playground/PandaPickCube": "its first observation has the hand's and the box's poses, where MJX's has zeros",
 }
 
 
@@ -52,11 +49,9 @@ def is_game(env_id: str) -> bool:
 
 
 def task_name(env_id: str) -> str | None:
-    """EnvPool's name for a Gymnasium, Atari, dm_control, `playground/` or `MetaWorld/` id, if it has that task."""
+    """EnvPool's name for a Gymnasium, Atari, dm_control or `MetaWorld/` id, if it has that task."""
     if suite := DM_CONTROL_ID.fullmatch(env_id):
         name = "".join(word[:1].upper() + word[1:] for word in "_".join(suite.groups()).split("_")) + "-v1"
-    elif env_id.startswith("playground/"):
-        name = env_id.removeprefix("playground/") + "-v1"
     elif env_id.startswith("MetaWorld/") or is_game(env_id) or _is_gymnasiums(env_id):
         name = env_id
     else:
@@ -64,9 +59,7 @@ def task_name(env_id: str) -> str | None:
     if not importlib.util.find_spec("envpool"):  # as on a GPU host without a network
         return None
     with library() as envpool:
-        module = envpool.registration.registry.specs.get(name, [""])[0]
-    # CheetahRun-v1 is dm_control's task, which is not the same as Playground's CheetahRun.
-    return name if module and ("playground" in module) == env_id.startswith("playground/") else None
+        return name if name in envpool.registration.registry.specs else None
 
 
 def is_faithful(env_id: str) -> bool:
@@ -74,27 +67,8 @@ def is_faithful(env_id: str) -> bool:
     return not env_id.startswith(tuple(_UNFAITHFUL))
 
 
-def options_of(env_id: str) -> dict[str, Any]:
-    """What `make` takes for this task, with the defaults."""
-    with library() as envpool:
-        return dict(envpool.make_spec(task_name(env_id)).config._asdict())
-
-
-def _bare_robots(source: Path, copy: Path) -> None:
-    """Playground's walking robots without their looks: 1 MB for each env in place of 50, and the same physics."""
-    shutil.copytree(source / "mujoco/playground", copy / "mujoco/playground", copy_function=os.symlink)
-    for path in copy.glob("mujoco/playground/assets/mujoco_playground/_src/locomotion/*/xmls/*.xml"):
-        model = ElementTree.parse(path)
-        for parent in list(model.iter()):
-            parent[:] = [part for part in parent if part.tag not in ("mesh", "texture") and "mesh" not in part.attrib]
-            parent.attrib.pop("texture", None)
-        ElementTree.SubElement(model.getroot(), "compiler", discardvisual="true")
-        path.unlink()  # it is a link to the package's own file
-        model.write(path)
-
-
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
-    """A pool of one env per seed. For dm_control and Playground it is not meant for rendering."""
+    """A pool of one env per seed. For dm_control it is not meant for rendering."""
     if options.get("render_mode") and sys.platform == "linux" and not is_game(env_id):
         ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # MuJoCo exits without it: EnvPool's own copy has another name
     if env_id in ("Humanoid-v4", "HumanoidStandup-v4"):
@@ -106,9 +80,6 @@ def make(env_id: str, seeds: list[int], **options: Any) -> Any:
             shutil.copytree(Path(envpool.registration.base_path, "mujoco/assets_dmc"), models)
             sky = models / "common/skybox.xml"
             sky.write_text(sky.read_text().replace('"800"', '"8"'))
-            options["base_path"] = assets
-        elif env_id.startswith("playground/") and "base_path" not in options:
-            _bare_robots(Path(options_of(env_id)["base_path"]), Path(assets))
             options["base_path"] = assets
         options |= {"num_envs": len(seeds), "num_threads": min(len(seeds), machine.cores()), "env_seed": seeds}
         return envpool.make_gymnasium(task_name(env_id), **options)

@@ -1,4 +1,4 @@
-"""MJX and Warp for a torch script. The tensors share JAX's memory."""
+"""A Playground task for a torch script. The tensors share JAX's memory."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -29,11 +29,11 @@ class Program:
     def __init__(self, sim: MjxEnvs, action_limit: float = 1) -> None:
         self.sim = sim
         self.action_limit = action_limit
-        self.terms = sorted(name.removeprefix("reward/") for name in sim.shapes.metrics if name.startswith("reward/"))
         self.structure: Any = jax.tree.structure(sim.shapes)
         self.restart = jax.jit(self._restart, donate_argnums=0)
         self.take_spares = jax.jit(self._take_spares, donate_argnums=0)
         self.step = jax.jit(self._step, donate_argnums=0)
+        self.step_and_restart = jax.jit(self._step_and_restart, donate_argnums=0)
 
     def listed(self, envs: Episodes) -> Episodes:
         return envs._replace(states=jax.tree.leaves(envs.states), spares=jax.tree.leaves(envs.spares))
@@ -51,16 +51,20 @@ class Program:
         return self.listed(envs._replace(spares=None)), self.sim.observe(envs)
 
     def _step(self, envs: Episodes, actions: Array, limits: Any) -> tuple[Episodes, Array, dict[str, Any]]:
-        """The outcome is one array, since each crossing to torch costs time: [env, observation + 3]."""
+        """The outcome is one array, since each crossing to torch costs time: [env, observation + 3 + metrics]."""
         sim = copy.copy(self.sim)
         sim.usual_limits, sim.time_limit = limits
         envs, step = sim.step(self.whole(envs), actions.clip(-self.action_limit, self.action_limit))
         truncated = step["ended"] & ~step["terminated"]
-        outcome = jax.numpy.column_stack([step["next_obs"], step["rewards"], step["terminated"], truncated])
-        info = sim.info(envs, step)
-        if self.terms:
-            info["terms"] = jax.numpy.column_stack([envs.states.metrics[f"reward/{name}"] for name in self.terms])
-        return self.listed(envs), outcome, info
+        metrics = sim.measured(envs.states)
+        outcome = jax.numpy.column_stack([step["next_obs"], step["rewards"], step["terminated"], truncated, metrics])
+        return self.listed(envs), outcome, sim.info(envs, step)
+
+    def _step_and_restart(self, envs: Episodes, actions: Array, limits: Any) -> tuple[Episodes, Array, dict[str, Any]]:
+        """The next observation comes before the outcome."""
+        envs, outcome, info = self._step(envs, actions, limits)
+        envs, obs = self._restart(envs)
+        return envs, jax.numpy.column_stack([obs, outcome]), info
 
 
 class MjxBridge(Bridge):
@@ -71,12 +75,13 @@ class MjxBridge(Bridge):
         restarts: Restarts,
         stream: tuple[int, ...],
         device: torch.device,
-        **setup: Any,
     ) -> None:
         sim = program.sim
         self.program = program
         self.device = device
         self.stepped = False
+        self.expected: tuple[Any, ...] = ()
+        self.measured = torch.zeros(0)  # [env, metric] of the last step, for the task's `metrics`
         self.config = sim.task._config
         self.on_key: Callable[[int], None] | None = None  # is told of each key that is pressed in the window
         self.jax_device = playground.jax_device(device.index)
@@ -85,7 +90,7 @@ class MjxBridge(Bridge):
         self.first_limits: Any = first.astype(np.int32)
         self.limits = jax.device_put((usual, time_limit), self.jax_device)
         observations = gym.spaces.Box(-np.inf, np.inf, (sim.critic_obs_size,))
-        setup |= {"jax_device": str(self.jax_device), "backend": sim.backend, "time_limit": time_limit}
+        setup = {"jax_device": str(self.jax_device), "backend": sim.backend, "time_limit": time_limit}
         actions = gym.spaces.Box(-program.action_limit, program.action_limit, (sim.action_size,))
         super().__init__(sim.count, observations, actions, stream, **setup)
         self.metadata["actor_obs_size"] = sim.obs_size
@@ -119,31 +124,46 @@ class MjxBridge(Bridge):
     def start_all(self) -> torch.Tensor:
         return self._take(self._blank())
 
+    def expect(self, actions: torch.Tensor) -> None:
+        """Hand the next step's actions over now, so that on a GPU it does not wait for what torch queues meanwhile."""
+        self.expected = actions, actions._version, dlpack.to_argument(actions, self.jax_device)
+
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self.program.sim.require_unchanged()
-        argument = dlpack.to_argument(actions, self.jax_device)
+        if not self.expected or self.expected[0] is not actions or self.expected[1] != actions._version:
+            self.expect(actions)
+        (*_, argument), self.expected = self.expected, ()
         with nullcontext() if self.stepped else console.compiling("the task's step"):
-            self.listed, outcome, info = self.program.step(self.listed, argument, self.limits)
+            outcome = self._step_on_cpu(argument) if self.device.type == "cpu" else self._step_on_gpu(argument)
         self.stepped = True
-        self.last_terms = info.pop("terms", None)
         self.steps += 1
-        if self.device.type != "cpu":  # asking whether an episode has ended would mean waiting for the GPU
-            columns = dlpack.to_torch(outcome, self.device)
-            last = {"final_obs": columns[:, :-3]}
-            return self._restart(), columns[:, -3], columns[:, -2] > 0, columns[:, -1] > 0, info | last
+        return outcome
+
+    def _step_on_gpu(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """One call and one crossing, since to ask whether an episode has ended would mean waiting for the GPU."""
+        listed, outcome, info = self.program.step_and_restart(
+            self.listed._replace(spares=self.spares), actions, self.limits
+        )
+        self._hold(listed)
+        size = self.program.sim.critic_obs_size
+        columns = dlpack.to_torch(outcome, self.device).split([size, size, 1, 2, len(self.program.sim.metrics)], dim=1)
+        obs, last_obs, rewards, flags, self.measured = columns
+        terminated, truncated = (flags.T > 0).unbind()
+        return obs.contiguous(), rewards[:, 0], terminated, truncated, info | {"final_obs": last_obs}
+
+    def _step_on_cpu(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self.listed, outcome, info = self.program.step(self.listed, actions, self.limits)
         array = np.asarray(outcome)
-        parts = array[:, :-3].copy(), array[:, -3].copy(), array[:, -2] > 0, array[:, -1] > 0
+        size = self.program.sim.critic_obs_size
+        parts = array[:, :size].copy(), array[:, size].copy(), array[:, size + 1] > 0, array[:, size + 2] > 0
         obs, rewards, terminated, truncated = map(torch.from_numpy, parts)
+        self.measured = torch.from_numpy(array[:, size + 3 :].copy())
         if not (ended := parts[2] | parts[3]).any():
-            return obs, rewards, terminated, truncated, {"overflows": info["overflows"]} if "overflows" in info else {}
+            return obs, rewards, terminated, truncated, {"means": info["means"]}
         if (ended & np.array(self.listed.used)).any():
             return self._restart(), rewards, terminated, truncated, info | {"final_obs": obs}
         self.listed, starts = self.program.take_spares(self.listed, self.spares)
         return torch.from_numpy(np.array(starts)), rewards, terminated, truncated, info | {"final_obs": obs}
-
-    def reward_terms(self, names: list[str]) -> torch.Tensor:
-        """[env, term], weighted, of the last step. The action repeat must be 1."""
-        return dlpack.to_torch(self.last_terms, self.device)[:, [self.program.terms.index(name) for name in names]]
 
     def set_info(self, name: str, value: Any) -> None:
         """Replace an entry of the task's own `state.info`, in every env."""

@@ -1,0 +1,29 @@
+"""Which engine runs a Playground task's physics."""
+
+import importlib.util
+from pathlib import Path
+
+import jax
+
+from cleanrl_utils.errors import require_extra
+from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import run_folder
+
+ENGINES = ("mujoco", "warp", "jax")
+FASTER_ON_MJX = ("Cartpole",)  # on a CPU, by `python -m benchmark.speed.engines`
+
+
+def chosen(settings: Settings) -> str:
+    """One of `ENGINES`. Call it once JAX has been set up."""
+    if settings.env_backend == "warp":
+        require_extra("--env-backend warp", "playground", "warp")
+    if settings.env_backend in ENGINES:
+        return settings.env_backend
+    folder = settings.resume or settings.evaluate
+    stored = run_folder.read_config(Path(folder), "the run").get("backend") if folder else None
+    if stored == "jax":  # MJX has a state of its own, and the other two have the same
+        return "jax"
+    if jax.default_backend() == "gpu":
+        return "warp" if importlib.util.find_spec("warp") else "jax"
+    is_stock = ":" not in settings.task
+    return "jax" if is_stock and settings.task.startswith(FASTER_ON_MJX) and not stored else "mujoco"
