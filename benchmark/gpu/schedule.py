@@ -108,7 +108,7 @@ def next_in_turn(running: list[Process]) -> Process | None:
 
 
 def is_timing(running: list[Process]) -> bool:
-    """Whether a rate is being timed, for which all else is paused. Training is only slowed by what goes on beside it."""
+    """Whether a rate is being timed, for which all else is paused. Training is only slowed by the rest."""
     return any(process.has_turn and process.item.measure != "learn" for process in running)
 
 

@@ -6,6 +6,8 @@ python -m benchmark.speed --algorithm discrete          # PPO, DQN and recurrent
 python -m benchmark.speed --algorithm solving           # PPO's time to solve two tasks, beside the RL Zoo's settings
 python -m benchmark.speed --algorithm atari             # PPO on Atari beside Stable-Baselines3
 python -m benchmark.speed --algorithm ppo_playground    # both PPO scripts for Playground beside Brax
+python -m benchmark.speed --algorithm native            # Playground on C MuJoCo beside Brax and the release
+python -m benchmark.speed --algorithm engines           # its smallest tasks on C MuJoCo and on MJX
 python -m benchmark.speed --algorithm fasttd3           # FastTD3 compiled and eager, on a GPU if there is one
 python -m benchmark.speed --algorithm playground --env-id Go1JoystickFlatTerrain    # the cost of fresh starts
 python -m benchmark.speed --algorithm products          # the peak: matrix products by each library
@@ -33,6 +35,8 @@ BENCHMARKS = {  # module, function, default task
     "solving": ("discrete", "time_to_solve", ""),
     "atari": ("atari", "main", "Breakout-v5"),
     "ppo_playground": ("playground", "main", "CartpoleBalance"),
+    "native": ("native", "main", ""),
+    "engines": ("native", "engines", ""),
     "fasttd3": ("fasttd3", "learner_speed", "CheetahRun"),
     "playground": ("fasttd3", "wrapper_speed", "CheetahRun"),
     "products": ("measuring", "product_speed", ""),

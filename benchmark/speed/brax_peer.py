@@ -2,19 +2,21 @@
 
     python -m benchmark.speed.brax_peer --env-id WalkerRun --preset fast --env-backend jax
 
-The last line of output lists (unix time, transitions so far) at the end of each iteration.
+Like our scripts, it leaves a log in --runs-dir with a point of `charts/SPS` for each iteration. Only its time is real.
 """
 
-import json
 import re
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from cleanrl import ppo_playground_jax
 from cleanrl_utils import jax_setup, playground
@@ -82,6 +84,10 @@ def run(args: Any, mark: Callable[[int], None], iterations_between_marks: int = 
 if __name__ == "__main__":
     flags = ppo_playground_jax.parse_args()
     jax_setup.set_up(flags)
-    marks: list[tuple[float, int]] = []
-    run(flags, lambda step: marks.append((time.time(), step)))
-    print(json.dumps(marks))
+    log = EventFileWriter(str(Path(flags.runs_dir, "brax")))
+
+    def log_mark(step: int) -> None:
+        log.add_event(Event(wall_time=time.time(), step=step, summary={"value": [{"tag": "charts/SPS", "simple_value": 0}]}))
+        log.flush()
+
+    run(flags, log_mark)

@@ -4,7 +4,6 @@ Each contender is a process of its own. It runs once with an empty compile cache
 cache warm, and the table gives the median round. No contender evaluates.
 """
 
-import json
 import statistics
 import sys
 import tempfile
@@ -25,14 +24,12 @@ def measure(contender: str, env_id: str, iterations: int, cache: Path) -> tuple[
     flags += ["--total-timesteps", str(iterations * ppo.parse_args(flags).per_iteration)]
     env = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR"), str(cache / contender))
     seeds, launched = 8 if contender == "eight_seeds" else 1, time.time()
+    program = [ppo.__file__, "--num-seeds", "8"] if seeds > 1 else [str(Path(ppo.__file__).with_stem(contender))]
     if contender == "brax":
-        command = [sys.executable, "-m", "benchmark.speed.brax_peer", *flags]
-        marks = json.loads(run_process(command, JAX_PLATFORMS="cpu", **env)[0].splitlines()[-1])
-    else:
-        script = [ppo.__file__, "--num-seeds", "8"] if seeds > 1 else [str(Path(ppo.__file__).with_stem(contender))]
-        with tempfile.TemporaryDirectory() as runs:
-            run_process([sys.executable, *script, *flags, "--runs-dir", runs], **env)
-            marks = logged_marks(next(Path(runs).iterdir()))
+        program = ["-m", "benchmark.speed.brax_peer"]
+    with tempfile.TemporaryDirectory() as runs:
+        run_process([sys.executable, *program, *flags, "--runs-dir", runs], **env)
+        marks = logged_marks(next(Path(runs).iterdir()))
     (first_time, first_step), (last_time, last_step) = marks[1], marks[-1]
     result = seeds * (last_step - first_step) / (last_time - first_time), marks[0][0] - launched
     print(f"{contender}: {result[0]:.0f} steps/s, first update after {result[1]:.1f} s", flush=True)

@@ -6,11 +6,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from benchmark.speed.measuring import logged_marks, write_table
 from cleanrl_utils.errors import require
@@ -66,13 +69,15 @@ SECONDS = 12  # the least time over which a rate is taken
 class Side(NamedTuple):
     root: Path
     prelude: str = ""  # code that runs before the script
+    program: Path | None = None  # what runs in the script's place
 
 
-def start(side: Side, script: str, flags: str, core: int, runs: Path) -> subprocess.Popen:
+def start(side: Side, script: str, flags: str, core: int, runs: Path) -> psutil.Popen:
     code = f"{side.prelude}\nimport runpy, sys; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
-    command = ["taskset", "-c", str(core), sys.executable, "-c", code, str(side.root / "cleanrl" / f"{script}.py")]
+    program = side.program or side.root / "cleanrl" / f"{script}.py"
+    command = ["taskset", "-c", str(core), sys.executable, "-c", code, str(program)]
     command += [*flags.split(), "--no-cuda", "--eval-episodes", "0", "--runs-dir", str(runs)]
-    return subprocess.Popen(command, cwd=side.root, stdout=subprocess.DEVNULL)
+    return psutil.Popen(command, cwd=side.root, stdout=subprocess.DEVNULL)
 
 
 def marks_so_far(runs: Path) -> list[tuple[float, int]]:
@@ -119,14 +124,21 @@ def compare(sides: list[Side], case: tuple[str, str], rounds: int, names: tuple[
     return row
 
 
-def main(only: str, rounds: int, output: Path) -> None:
-    rows = []
+@contextmanager
+def unpacked() -> Iterator[Path]:
+    """The release's own tree."""
     with tempfile.TemporaryDirectory() as release:
         archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, capture_output=True)
         require(archive.returncode == 0, f"this benchmark needs the commit {RELEASE}; run `git fetch --unshallow`")
         subprocess.run(["tar", "-x", "-C", release], input=archive.stdout, check=True)
+        yield Path(release)
+
+
+def main(only: str, rounds: int, output: Path) -> None:
+    rows = []
+    with unpacked() as release:
         for case in (case for case in CASES if only in case[0]):
-            rows.append(compare([Side(Path(release)), Side(ROOT)], case, rounds, ("release", "now")))
+            rows.append(compare([Side(release), Side(ROOT)], case, rounds, ("release", "now")))
             write_table(rows, output / "speed_release.csv", f"Beside {RELEASE}")
 
 

@@ -10,7 +10,7 @@ from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import run_folder
 
 ENGINES = ("mujoco", "warp", "jax")
-FASTER_ON_MJX = ("Cartpole",)  # on a CPU, by `python -m benchmark.speed.engines`
+FASTER_ON_MJX = ("Cartpole",)  # on a CPU, by `python -m benchmark.speed --algorithm engines`
 
 
 def chosen(settings: Settings) -> str:
