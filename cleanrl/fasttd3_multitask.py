@@ -14,7 +14,7 @@ import math
 import sys
 from contextlib import closing
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
@@ -58,6 +58,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     num_atoms: Annotated[int, flags.Range(4, 4096)] = 101  # points of the value distribution
     v_min: float = -10.0  # its lowest point; 0 suits Meta-World, whose rewards are never negative
     v_max: float = 10.0  # its highest point; the task's values must fit below it
+    max_clipped_share: flags.Fraction = field(default=0.1, metadata={"formerly": 1.0})
+    """with more of the targets beyond the atoms, scaled rewards are scaled further, and unscaled ones stop the run"""
     std_min: flags.NonNegative = 0.001  # each episode's exploration noise is drawn from here...
     std_max: flags.NonNegative = 0.4  # ...to here
     critic_learning_rate: flags.Positive = 3e-4  # at the start of the cosine schedule
@@ -137,20 +139,21 @@ class Batch(TypedDict):
     next_critic_obs: Tensor
 
 
-def critic_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """The sum of the critics' cross-entropies, and the mean of the first target for each sample."""
+def critic_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum of the critics' cross-entropies, the mean of the first target for each sample, and the share clipped."""
     with torch.no_grad():
         noise = (args.policy_noise * noise).clamp(-args.noise_clip, args.noise_clip)
         next_actions = (agent.policy.actor(batch["next_obs"]) + noise).clamp(-1, 1)  # there is no target actor
         probabilities = agent.targets(batch["next_critic_obs"], next_actions).softmax(-1)
         values = batch["rewards"][:, None] + batch["discounts"][:, None] * agent.support
+        clipped = clipped_share((probabilities[0] * values).sum(-1), batch["discounts"], agent.support)
         values = values.clamp(args.v_min, args.v_max)
         means = (probabilities * values).sum(-1, keepdim=True)  # projection keeps them
         if args.use_cdq:
             probabilities = torch.where(means[0] < means[1], probabilities[0], probabilities[1])
         targets = project_distribution(probabilities, values, args.v_min, args.v_max)
     log_probabilities = agent.critics(batch["critic_obs"], batch["actions"]).log_softmax(-1)
-    return -(targets * log_probabilities).sum(-1).mean(-1).sum(), means[0]
+    return -(targets * log_probabilities).sum(-1).mean(-1).sum(), means[0], clipped
 
 
 def actor_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
@@ -168,6 +171,12 @@ def project_distribution(probabilities: Tensor, values: Tensor, v_min: float, v_
     upper_share = probabilities * (position - below)
     projected = torch.zeros_like(probabilities).scatter_add(-1, below.long(), probabilities - upper_share)
     return projected.scatter_add(-1, below.long() + 1, upper_share)
+
+
+def clipped_share(targets: Tensor, discounts: Tensor, atoms: Tensor) -> Tensor:
+    """The share of the mean targets that would lead to a value beyond an end atom, by a twentieth of the range."""
+    margin = (1 - discounts) * (atoms[-1] - atoms[0]) / 20
+    return ((targets < atoms[0] - margin) | (targets > atoms[-1] + margin)).float().mean()
 
 
 def cosine(start: float, end: float, progress: float) -> float:
@@ -281,9 +290,14 @@ class RewardScaler(nn.Module):
         largest = (one_hot * returns.abs()[:, None]).amax(0)
         self.largest.copy_(distributed.reduce(torch.maximum(self.largest, largest), maximum=True))
 
+    def divisors(self) -> Tensor:
+        return torch.maximum(self.var.float().sqrt() + 1e-8, self.largest / self.support_limit) + 1e-8
+
+    def widen(self) -> None:
+        self.largest.copy_(1.5 * self.support_limit * self.divisors())
+
     def forward(self, rewards: Tensor, one_hot: Tensor) -> Tensor:
-        divisors = torch.maximum(self.var.float().sqrt() + 1e-8, self.largest / self.support_limit) + 1e-8
-        return rewards / divisors[one_hot.argmax(1)]
+        return rewards / self.divisors()[one_hot.argmax(1)]
 
 
 def plain_network(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -440,7 +454,7 @@ def act(policy: Policy, obs: Tensor, noise: Tensor, args: Args) -> Tensor:
 @compiled()
 def update_critics(agent: Agent, optimiser: Optimizer, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     with precision(args, noise):
-        loss, means = critic_loss(agent, batch, noise, args)
+        loss, means, clipped = critic_loss(agent, batch, noise, args)
     norm = optim.descend(optimiser, loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
     with torch.no_grad():
         for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
@@ -449,6 +463,7 @@ def update_critics(agent: Agent, optimiser: Optimizer, batch: Batch, noise: Tens
         "qf_loss": loss.detach(),
         "qf_max": means.max(),
         "qf_min": means.min(),
+        "clipped_share": clipped,
         "critic_grad_norm": norm,
         "buffer_rewards": batch["raw_rewards"].mean(),
     }
@@ -460,6 +475,14 @@ def update_actor(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -
         loss = actor_loss(agent, batch, args)
     norm = optim.descend(optimiser, loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
     return {"actor_loss": loss.detach(), "actor_grad_norm": norm}
+
+
+def keep_in_range(scaler: RewardScaler, clipped: Tensor, args: Args) -> None:
+    """Targets that pile up on an end atom make all actions look alike."""
+    if distributed.reduce(clipped) / distributed.size() > args.max_clipped_share:
+        remedy = "widen --v-min and --v-max, or give --reward-normalization"
+        require(args.reward_normalization, f"the critics' targets pile up on an end of their range; {remedy}")
+        scaler.widen()  # a value looks past the time limit, so it can exceed every return
 
 
 class Explorer:
@@ -565,6 +588,8 @@ def train(args: Args) -> Path | None:
             if run.due(100, or_last=True):
                 rates = {"critic_lr": critic_lr, "actor_lr": actor_lr}
                 run.log({**metrics, **rates, "env_rewards": replay.newest("rewards").mean(), "frame": run.step})
+                if "clipped_share" in metrics:
+                    keep_in_range(agent.reward_scaler, metrics["clipped_share"], args)
             filming = run.due(args.render_interval)
             if args.eval_episodes != 0 and (run.due(args.eval_interval) or filming):
                 log_evaluation(run, policy, args, filming)

@@ -7,7 +7,8 @@ critics may see privileged observations. `--agent fasttd3_simbav2` uses the netw
     python cleanrl/fasttd3_playground.py --env-id CheetahRun --preset fast    # for a CPU
 
 Departures from the authors' code: every episode starts afresh, task state included; an n-step window ends at the
-newest slot; running variances are exact; the actor learns at any --policy-frequency; checkpoints hold everything.
+newest slot; running variances are exact; the actor learns at any --policy-frequency; checkpoints hold everything;
+rewards are scaled unless the task has a published range.
 """
 
 import math
@@ -57,6 +58,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     num_atoms: Annotated[int, flags.Range(4, 4096)] = 101  # points of the value distribution
     v_min: float = -10.0  # its lowest point
     v_max: float = 10.0  # its highest point; the task's values must fit below it
+    max_clipped_share: flags.Fraction = field(default=0.1, metadata={"formerly": 1.0})
+    """with more of the targets beyond the atoms, scaled rewards are scaled further, and unscaled ones stop the run"""
     std_min: flags.NonNegative = 0.001  # each episode's exploration noise is drawn from here...
     std_max: flags.NonNegative = 0.4  # ...to here
     critic_learning_rate: flags.Positive = 3e-4  # at the start of the cosine schedule
@@ -74,7 +77,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     critic_num_blocks: Annotated[int, flags.Range(0, 64)] = 2  # residual blocks in each SimbaV2 critic
     actor_num_blocks: Annotated[int, flags.Range(0, 64)] = 1  # residual blocks in the SimbaV2 actor
     obs_normalization: bool = True  # standardise observations
-    reward_normalization: bool = False  # scale rewards so that returns fit between --v-min and --v-max
+    reward_normalization: bool = True  # scale rewards to fit the range, unless you or the task's preset give one
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
     env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
@@ -163,20 +166,21 @@ class Batch(TypedDict):
     next_critic_obs: Tensor
 
 
-def critic_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[Tensor, Tensor]:
-    """The sum of the critics' cross-entropies, and the mean of the first target for each sample."""
+def critic_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum of the critics' cross-entropies, the mean of the first target for each sample, and the share clipped."""
     with torch.no_grad():
         noise = (args.policy_noise * noise).clamp(-args.noise_clip, args.noise_clip)
         next_actions = (agent.policy.actor(batch["next_obs"]) + noise).clamp(-1, 1)  # there is no target actor
         probabilities = agent.targets(batch["next_critic_obs"], next_actions).softmax(-1)
         values = batch["rewards"][:, None] + batch["discounts"][:, None] * agent.support
+        clipped = clipped_share((probabilities[0] * values).sum(-1), batch["discounts"], agent.support)
         values = values.clamp(args.v_min, args.v_max)
         means = (probabilities * values).sum(-1, keepdim=True)  # projection keeps them
         if args.use_cdq:
             probabilities = torch.where(means[0] < means[1], probabilities[0], probabilities[1])
         targets = project_distribution(probabilities, values, args.v_min, args.v_max)
     log_probabilities = agent.critics(batch["critic_obs"], batch["actions"]).log_softmax(-1)
-    return -(targets * log_probabilities).sum(-1).mean(-1).sum(), means[0]
+    return -(targets * log_probabilities).sum(-1).mean(-1).sum(), means[0], clipped
 
 
 def actor_loss(agent: Agent, batch: Batch, args: Args) -> Tensor:
@@ -194,6 +198,12 @@ def project_distribution(probabilities: Tensor, values: Tensor, v_min: float, v_
     upper_share = probabilities * (position - below)
     projected = torch.zeros_like(probabilities).scatter_add(-1, below.long(), probabilities - upper_share)
     return projected.scatter_add(-1, below.long() + 1, upper_share)
+
+
+def clipped_share(targets: Tensor, discounts: Tensor, atoms: Tensor) -> Tensor:
+    """The share of the mean targets that would lead to a value beyond an end atom, by a twentieth of the range."""
+    margin = (1 - discounts) * (atoms[-1] - atoms[0]) / 20
+    return ((targets < atoms[0] - margin) | (targets > atoms[-1] + margin)).float().mean()
 
 
 def cosine(start: float, end: float, progress: float) -> float:
@@ -275,8 +285,14 @@ class RewardScaler(nn.Module):
         self.moments.update(returns[:, None])
         self.largest.copy_(distributed.reduce(torch.maximum(self.largest, returns.abs().max()), maximum=True))
 
+    def divisor(self) -> Tensor:
+        return torch.maximum(self.moments.var[0].float().sqrt() + 1e-8, self.largest / self.support_limit)
+
+    def widen(self) -> None:
+        self.largest.copy_(1.5 * self.support_limit * self.divisor())
+
     def forward(self, rewards: Tensor) -> Tensor:
-        return rewards / torch.maximum(self.moments.var.float().sqrt() + 1e-8, self.largest / self.support_limit)
+        return rewards / self.divisor()
 
 
 def plain_network(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -437,7 +453,7 @@ def act(policy: Policy, obs: Tensor, noise: Tensor, args: Args) -> Tensor:
 @compiled()
 def update_critics(agent: Agent, optimiser: Optimizer, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     with precision(args, noise):
-        loss, means = critic_loss(agent, batch, noise, args)
+        loss, means, clipped = critic_loss(agent, batch, noise, args)
     norm = optim.descend(optimiser, loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
     with torch.no_grad():
         for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
@@ -446,6 +462,7 @@ def update_critics(agent: Agent, optimiser: Optimizer, batch: Batch, noise: Tens
         "qf_loss": loss.detach(),
         "qf_max": means.max(),
         "qf_min": means.min(),
+        "clipped_share": clipped,
         "critic_grad_norm": norm,
         "buffer_rewards": batch["raw_rewards"].mean(),
     }
@@ -457,6 +474,14 @@ def update_actor(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -
         loss = actor_loss(agent, batch, args)
     norm = optim.descend(optimiser, loss, args.max_grad_norm if args.use_grad_norm_clipping else None)
     return {"actor_loss": loss.detach(), "actor_grad_norm": norm}
+
+
+def keep_in_range(scaler: RewardScaler, clipped: Tensor, args: Args) -> None:
+    """Targets that pile up on an end atom make all actions look alike."""
+    if distributed.reduce(clipped) / distributed.size() > args.max_clipped_share:
+        remedy = "widen --v-min and --v-max, or give --reward-normalization"
+        require(args.reward_normalization, f"the critics' targets pile up on an end of their range; {remedy}")
+        scaler.widen()  # a value looks past the time limit, so it can exceed every return
 
 
 class Explorer:
@@ -559,6 +584,8 @@ def train(args: Args) -> Path | None:
             if run.due(100, or_last=True):
                 rates = {"critic_lr": critic_lr, "actor_lr": actor_lr}
                 run.log({**metrics, **rates, "env_rewards": replay.newest("rewards").mean(), "frame": run.step})
+                if "clipped_share" in metrics:
+                    keep_in_range(agent.reward_scaler, metrics["clipped_share"], args)
             filming = run.due(args.render_interval)
             if args.eval_episodes != 0 and (run.due(args.eval_interval) or filming):
                 log_evaluation(run, policy, args, filming)
@@ -614,6 +641,8 @@ def evaluate(args: Args) -> dict[str, float]:
 
 HUMANOIDS = [f"{robot}Joystick{ground}Terrain" for robot in ("G1", "T1") for ground in ("Flat", "Rough")]
 TASKS: cli.Table = {
+    # Each of these has a published range, in its own units.
+    "G1Joystick* T1Joystick* Go1Joystick* Go1Getup CheetahRun LeapCube*": {"reward_normalization": False},
     "G1Joystick* T1Joystick*": {"total_timesteps": 100_000},
     "Go1Joystick* Go1Getup": {
         "total_timesteps": 50_000,
@@ -689,7 +718,8 @@ def presets(args: Args) -> cli.Presets:
     own = cli.matching(TASKS, args.task)
     fast = cli.matching(FAST, args.task)
     fast |= FAST_SIMBA if args.agent == "fasttd3_simbav2" else cli.matching(FAST_PLAIN, args.task)
-    return {f"task {args.task}": own, "preset fast": fast if args.preset == "fast" else {}}
+    given = {"reward_normalization": False} if (args.v_min, args.v_max) != (Args.v_min, Args.v_max) else {}
+    return {f"task {args.task}": own, "preset fast": fast if args.preset == "fast" else {}, "your range": given}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -59,6 +59,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     expansion: flags.Count = 4  # how many times wider a block is inside
     normalize_reward: bool = True  # scale rewards so that returns fit the atoms
     normalized_G_max: flags.Positive = 5.0  # the atoms lie within plus or minus this
+    max_clipped_share: flags.Fraction = field(default=0.1, metadata={"formerly": 1.0})
+    """with more of the targets beyond the atoms, scaled rewards are scaled further, and unscaled ones stop the run"""
     temp_initial_value: flags.Positive = 0.01  # the entropy's weight at the start
     temp_target_sigma: flags.Positive = 0.15  # the weight is tuned towards the entropy of a Gaussian this wide
     actor_noise_zeta_mu: flags.NonNegative = 2.0  # noise is held for k steps, with a chance of k to minus this...
@@ -73,7 +75,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes that step Gymnasium envs; by default one per further core
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
     short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
@@ -130,8 +132,8 @@ class Batch(TypedDict):
     next_obs: Tensor  # after those steps
 
 
-def critic_loss(agent: Agent, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """The cross-entropy to the lower target's distribution, and alpha log pi(a' | s') for each sample."""
+def critic_loss(agent: Agent, batch: Batch, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The cross-entropy to the lower target's distribution, each alpha log pi(a' | s'), and the share clipped."""
     with torch.no_grad():
         mean, log_std = agent.actor(batch["next_obs"])
         next_actions, log_probs = squash(mean, log_std, noise)
@@ -143,8 +145,10 @@ def critic_loss(agent: Agent, batch: Batch, noise: Tensor) -> tuple[Tensor, Tens
         entropy_cost = agent.log_alpha.exp() * log_probs
         values = batch["rewards"][:, None] + batch["discounts"][:, None] * (agent.atoms - entropy_cost[:, None])
         targets = project_distribution(lower, values, agent.atoms)
+        without_entropy = batch["rewards"] + batch["discounts"] * (lower * agent.atoms).sum(-1)
+        clipped = clipped_share(without_entropy, batch["discounts"], agent.atoms)
     log_probabilities = agent.critics(obs, actions, half=0).log_softmax(-1)
-    return -(targets * log_probabilities).sum(-1).mean(), entropy_cost
+    return -(targets * log_probabilities).sum(-1).mean(), entropy_cost, clipped
 
 
 def actor_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor]:
@@ -182,6 +186,12 @@ def project_distribution(probabilities: Tensor, values: Tensor, atoms: Tensor) -
     return projected.scatter_add(-1, below.long() + 1, upper_share)
 
 
+def clipped_share(targets: Tensor, discounts: Tensor, atoms: Tensor) -> Tensor:
+    """The share of the mean targets that would lead to a value beyond an end atom, by a twentieth of the range."""
+    margin = (1 - discounts) * (atoms[-1] - atoms[0]) / 20
+    return ((targets < atoms[0] - margin) | (targets > atoms[-1] + margin)).float().mean()
+
+
 def learning_rate(progress: float, args: Args) -> float:
     rise = args.learning_rate_warmup_rate
     if progress < rise:
@@ -210,16 +220,18 @@ class BatchNorm(nn.Module):
         super().__init__()
         self.gain = nn.Parameter(torch.ones(copies, size, 1))
         self.offset = nn.Parameter(torch.zeros(copies, size, 1))
-        self.mean = nn.Buffer(torch.zeros(copies, size, 1))
+        self.mean = nn.Buffer(torch.zeros(copies, size, 1).double())  # in float32, one far from 0 would stop short
         self.var = nn.Buffer(torch.ones(copies, size, 1))
+        self.batches = nn.Buffer(torch.zeros(()), persistent=False)
 
     def forward(self, x: Tensor, batch_mode: bool) -> Tensor:
         """Batch mode normalises by the batch's own statistics, and moves the running ones towards them."""
-        mean = x.mean(-1, keepdim=True) if batch_mode else self.mean
+        mean = x.mean(-1, keepdim=True) if batch_mode else self.mean.float()
         var = (x - mean).square().mean(-1, keepdim=True) if batch_mode else self.var
         if batch_mode:
-            self.mean.lerp_(mean.detach(), 0.01)
-            self.var.lerp_(var.detach() * x.shape[-1] / (x.shape[-1] - 1), 0.01)
+            rate = (1 / self.batches.add_(1)).clamp(min=0.01)  # at first a plain average, so the start has no weight
+            self.mean.lerp_(mean.detach().double(), rate.double())
+            self.var.lerp_(var.detach() * x.shape[-1] / (x.shape[-1] - 1), rate)
         return (x - mean) * (self.gain * (var + 1e-5).rsqrt()) + self.offset
 
 
@@ -333,8 +345,14 @@ class RewardScaler(nn.Module):
         self.count.copy_(total)
         self.largest.copy_(torch.maximum(self.largest, returns.abs().max()))
 
+    def divisor(self) -> Tensor:
+        return torch.maximum((self.var + 1e-8).sqrt(), self.largest / self.limit)
+
+    def widen(self) -> None:
+        self.largest.copy_(1.5 * self.limit * self.divisor())
+
     def forward(self, rewards: Tensor) -> Tensor:
-        return rewards / torch.maximum((self.var + 1e-8).sqrt(), self.largest / self.limit).float()
+        return rewards / self.divisor().float()
 
 
 # Training
@@ -455,13 +473,13 @@ def update_actor(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[
 @compiled()
 def update_critics(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     with precision(noise, args):
-        loss, entropy_cost = critic_loss(agent, batch, noise)
+        loss, entropy_cost, clipped = critic_loss(agent, batch, noise)
     optim.descend(agent.critic_adam, loss)
     project_weights(agent.critics)
     with torch.no_grad():
         for target, online in zip(agent.targets.parameters(), agent.critics.parameters(), strict=True):
             target.lerp_(online, args.critic_target_update_tau)
-    return {"critic/loss": loss.detach(), "critic/max_entropy_bonus": entropy_cost.max()}
+    return {"critic/loss": loss.detach(), "critic/max_entropy_bonus": entropy_cost.max(), "clipped_share": clipped}
 
 
 def learn(agent: Agent, replay: ReplayBuffer, scaler: RewardScaler, number: int, args: Args) -> dict[str, Tensor]:
@@ -476,6 +494,14 @@ def learn(agent: Agent, replay: ReplayBuffer, scaler: RewardScaler, number: int,
         metrics = update_actor(agent, batch, torch.randn_like(batch["actions"]), args)
     optim.set_learning_rate(agent.critic_adam, learning_rate(progress, args))
     return metrics | update_critics(agent, batch, torch.randn_like(batch["actions"]), args)
+
+
+def keep_in_range(scaler: RewardScaler, clipped: Tensor, args: Args) -> None:
+    """Targets that pile up on an end atom make all actions look alike."""
+    if clipped > args.max_clipped_share:
+        remedy = "raise --normalized-G-max, or give --normalize-reward"
+        require(args.normalize_reward, f"the critics' targets pile up on an end of their range; {remedy}")
+        scaler.widen()  # a value looks past the time limit, so it can exceed every return
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
@@ -526,6 +552,8 @@ def train(args: Args) -> Path:
                     counts["updates"] += 1
             if run.due(100 * args.num_envs, or_last=True):
                 run.log(metrics)
+                if "clipped_share" in metrics:
+                    keep_in_range(explorer.scaler, metrics["clipped_share"], args)
             if args.eval_episodes and run.due(args.eval_interval):
                 log_evaluation(run, policy, args)
         if args.eval_episodes:

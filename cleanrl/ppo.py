@@ -61,7 +61,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     action_masks: bool = True  # obey the env's action_masks(), or its info["action_mask"], if it has either
     torch_deterministic: bool = True  # make cuDNN deterministic
 

@@ -57,7 +57,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor, or EnvPool
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
     torch_deterministic: bool = True  # make cuDNN deterministic
 

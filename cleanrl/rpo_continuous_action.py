@@ -59,7 +59,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
     short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
     rescale_actions: bool = False  # act in [-1, 1], stretched to the bounds, rather than in the env's own units

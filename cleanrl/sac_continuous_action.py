@@ -55,7 +55,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes; by default if slow
-    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, or 1000 if it registers none
+    max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
 
     eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end

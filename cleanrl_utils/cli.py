@@ -1,6 +1,7 @@
 """Reading a command line into a dataclass of flags."""
 
 import ast
+import dataclasses
 import fnmatch
 import json
 import os
@@ -89,11 +90,15 @@ def _aliases(cls: type) -> dict[str, str]:
 
 
 def known_flags(cls: type, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's flags under the names that `cls` has for them, without those that have since gone."""
+    """A run's flags under the names that `cls` has for them, without those that have since gone.
+
+    A flag that is newer than the run has the value that its field's metadata gives as "formerly", if there is one.
+    """
     names = typing.get_type_hints(cls)
     synonyms = {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1]) if a not in names and b not in recorded}
     renamed = {synonyms.get(name, name): value for name, value in recorded.items()}
-    return {name: value for name, value in renamed.items() if name in names}
+    former = {x.name: x.metadata["formerly"] for x in dataclasses.fields(cls) if "formerly" in x.metadata}
+    return former | {name: value for name, value in renamed.items() if name in names}
 
 
 def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = None) -> tuple[T, set[str]]:

@@ -35,6 +35,21 @@ class Sizes(NamedTuple):
         return cls(seen, whole if privileged else seen, gym.spaces.flatdim(envs.single_action_space))
 
 
+def one_hot(envs: gym.vector.VectorEnv) -> np.ndarray:
+    """Which numbers of the actor's flat observation can only be 0 or 1, by their space: those of its discrete parts."""
+    size = Sizes.of(envs).obs_size
+    raw = envs.metadata.get("raw_observation_space")
+    return _one_hot(raw) if raw is not None and gym.spaces.flatdim(raw) == size else np.zeros(size, bool)
+
+
+def _one_hot(space: Any) -> np.ndarray:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        return np.concatenate([_one_hot(part) for part in (space.values() if hasattr(space, "values") else space)])
+    if isinstance(space, gym.spaces.Box) and space.dtype.kind != "f":
+        return ((space.low == 0) & (space.high == 1)).ravel()
+    return np.full(gym.spaces.flatdim(space), isinstance(space, DISCRETE))
+
+
 def last_observations(obs: Any, info: dict[str, Any]) -> Any:
     """What each env's step led to: `obs`, but for the true last observation where an episode ended."""
     final = info.get("final_obs", obs)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from cleanrl_utils.flags import Settings
 
 
@@ -48,17 +50,20 @@ def _process(own: dict[str, Any], counters: dict[str, Any], steps: int, settings
     return state | {"run": {"generators": generators, "episodes": episodes, "flags": {}}}
 
 
-def _sac_attributes(modules: dict[str, Any]) -> dict[str, Any]:
-    """In format 2, SAC counted its critics' steps by their optimiser's."""
-    steps = {("modules", "critic_steps"): modules["critic_adam.steps"]} if "critic_adam.steps" in modules else {}
-    return {"values": steps, "kinds": {}, "swapped": [], "lost": [], "first_shapes": {}, "on_gpu": []}
+def _counters(modules: dict[str, Any]) -> dict[tuple[str, ...], Any]:
+    """Those that format 2 lacks. SAC counted by its optimiser, and FlashSAC's norms began at their last rate."""
+    if "targets.0.network.0.weight" in modules and "critic_adam.steps" in modules:
+        return {("modules", "critic_steps"): modules["critic_adam.steps"]}
+    norms = [name.split(".")[:-1] for name in modules if name.endswith("_norm.mean")]
+    return {("modules", *norm, "batches"): np.array(100, np.float32) for norm in norms}
 
 
 def upgraded(checkpoint: dict[str, Any], settings: Settings) -> dict[str, Any]:
     """A checkpoint's state, in today's layout."""
     saved = checkpoint["state"]
-    if checkpoint["format_version"] == 2 and "targets.0.network.0.weight" in saved["modules"]:
-        saved["run"]["attributes"] = _sac_attributes(saved["modules"])
+    if checkpoint["format_version"] == 2 and (counters := _counters(saved["modules"])):
+        nothing_else: dict[str, Any] = {"kinds": {}, "swapped": [], "lost": [], "first_shapes": {}, "on_gpu": []}
+        saved["run"]["attributes"] = {"values": counters} | nothing_else
     if checkpoint["format_version"] > 1:
         return dict(saved)
     processes = saved.get("ranks", [saved])

@@ -64,7 +64,7 @@ def losses(flags):
     agent.critics = Fixed([0.25, 0.5, 0.25], [0.1, 0.1, 0.8])  # means 0 and 0.7
     batch = dict.fromkeys(("obs", "next_obs", "critic_obs", "next_critic_obs", "actions"), tensor([[0, 0, 1.47222]]))
     batch |= {"rewards": tensor([0.5]), "discounts": tensor([0.5])}
-    loss, means = fasttd3.critic_loss(agent, batch, tensor([[1.0, -9, 1]]), args)
+    loss, means, _ = fasttd3.critic_loss(agent, batch, tensor([[1.0, -9, 1]]), args)
     assert agent.targets.actions[0].tolist() == approx([0.2, -0.3, 1]) and means.item() == approx(0.7)
     return loss.item(), fasttd3.actor_loss(agent, batch, args).item()
 

@@ -72,14 +72,24 @@ def test_batch_norms_two_modes():
     norm, x = flashsac.BatchNorm(1, 1), torch.tensor([[[1.0, 5]]])
     assert close(norm(x, batch_mode=False), [1, 5]) and close(norm.mean, [0])
     assert close(norm(x, batch_mode=True), [-1, 1])
-    assert close(norm.mean, [0.03]) and close(norm.var, [0.99 + 0.01 * 8])
-    assert close(norm(x, batch_mode=False), [0.97 / 1.07**0.5, 4.97 / 1.07**0.5])
+    assert close(norm.mean, [3]) and close(norm.var, [8])
+    assert close(norm(x, batch_mode=False), [-2 / 8**0.5, 2 / 8**0.5])
+
+
+def test_batch_norm_averages_a_hundred_batches_and_then_forgets_also_far_from_zero():
+    norm, x = flashsac.BatchNorm(1, 1), torch.tensor([[[200_000.0, 200_000.5]]])
+    for shift in [0, 1] * 50:
+        norm(x + shift, batch_mode=True)
+    assert norm.mean.item() == pytest.approx(200_000.75, abs=1e-4)
+    assert norm.var.item() == pytest.approx(0.125)
+    norm(x, batch_mode=True)
+    assert norm.mean.item() == pytest.approx(200_000.745, abs=1e-4)
 
 
 def test_each_step_moves_only_its_own_statistics_by_both_halves_of_the_batch():
     agent, batch = flashsac.Agent(Sizes(3, 3, 2), args := TINY.args()), random_batch()
     actor, critics = agent.actor.network.input_norm, agent.critics.network.input_norm
-    expected = (0.01 * torch.cat([batch["obs"], batch["next_obs"]]).mean(0)).tolist()
+    expected = torch.cat([batch["obs"], batch["next_obs"]]).mean(0).tolist()
     flashsac.update_actor(agent, batch, torch.randn(16, 2), args)
     assert close(actor.mean, expected) and not critics.mean.any()
     flashsac.update_critics(agent, batch, torch.randn(16, 2), args)
@@ -96,7 +106,7 @@ def test_the_losses_take_the_lower_critic_and_the_entropy():
     log_prob = 8 - math.log(2 * math.pi)  # of two actions at their mean, with a log sigma of -4
     batch = random_batch() | {"rewards": torch.full((16,), 0.25 * log_prob), "discounts": torch.full((16,), 0.5)}
     # The reward cancels the entropy term, so the second target's atoms, -5 and 0, move to -2.5 and 0: [0.25, 0.75, 0].
-    loss, cost = flashsac.critic_loss(agent, batch, torch.zeros(16, 2))
+    loss, cost, _ = flashsac.critic_loss(agent, batch, torch.zeros(16, 2))
     assert close(cost[0], [0.5 * log_prob]) and close(loss, [(1.75 + 2) / 2 * math.log(2)])
     loss, entropy, _ = flashsac.actor_loss(agent, batch, torch.zeros(16, 2), args)
     assert close(loss, [0.5 * log_prob + 1.25]) and close(entropy, [-log_prob])

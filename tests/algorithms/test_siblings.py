@@ -11,12 +11,12 @@ PLAYGROUND = "make_env Normaliser score log_evaluation export_onnx evaluate"
 FASTTD3 = """
     Batch critic_loss actor_loss project_distribution cosine WARM_START Normaliser plain_network unit_length
     orthogonal Scaler SimbaBlock SimbaNetwork ReplayBuffer sample_windows sample precision act
-    update_critics update_actor
+    update_critics update_actor clipped_share keep_in_range
 """
 FLASHSAC = """
     Agent Batch critic_loss actor_loss alpha_loss squash project_distribution learning_rate Linear BatchNorm Block
     Network project_weights Actor Critics RewardScaler ReplayBuffer make_batch act hold_lengths precision update_actor
-    update_critics learn log_evaluation export_onnx
+    update_critics learn log_evaluation export_onnx clipped_share keep_in_range
 """
 OFF_POLICY = "make_env mlp Critic Batch step_envs score export_onnx load_policy evaluate"
 SOFTMAX = "make_env Menu masked log_prob_and_entropy score load_policy evaluate"

@@ -25,6 +25,13 @@ STOPPED = {1: ROOT / "tests/format_1/stopped", 2: ROOT / "tests/format_2"}
 ONE_OF_A_KIND = "rpo_continuous_action", "sac_continuous_action", "ddpg_jax", "fasttd3_continuous_action", "ppo_lstm"
 RUNS = [(name, 2) for name in FORMAT_2]
 RUNS += [pytest.param(name, 1, marks=[pytest.mark.slow] * (name == "ppo_playground_jax")) for name in FORMAT_1]
+NEW_DEFAULTS = {  # under which a new run differs from a released one
+    "fasttd3_continuous_action": "max_clipped_share reward_normalization v_min v_max",
+    "fasttd3_playground": "max_clipped_share reward_normalization",
+    "fasttd3_multitask": "max_clipped_share",
+    "flashsac_continuous_action": "max_clipped_share",
+    "flashsac_playground": "max_clipped_share",
+}
 
 
 def unpacked(name, version, place):
@@ -99,7 +106,8 @@ def test_every_released_flag_is_there_with_its_default(name, tmp_path, monkeypat
     released = released_copy(name, unpacked(name, 2, tmp_path)[0], monkeypatch)
     flags = vars(released.Args())
     kept = cli.known_flags(load(name).Args, flags)
-    assert kept == {flag: getattr(load(name).Args(), flag) for flag in kept}
+    changed = {flag for flag, value in kept.items() if value != getattr(load(name).Args(), flag)}
+    assert changed == set(NEW_DEFAULTS.get(name, "").split())
     derived = {"batch_size", "minibatch_size", "num_iterations"} if "num_iterations" in flags else set()
     assert len(kept) >= len(flags) - len(derived)
 
