@@ -39,7 +39,7 @@ ALGORITHM = "fasttd3_playground"  # a run folder opens only in a script with the
 
 @dataclass
 class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
-    env_id: Annotated[str, flags.Alias("env_name")] = "CheetahRun"  # a Playground task; also --env_name
+    env_id: Annotated[str, flags.Alias("env_name")] = "CheetahRun"  # a Playground task, or module:Name
     agent: Literal["fasttd3", "fasttd3_simbav2"] = "fasttd3"  # the networks
     total_timesteps: flags.Steps = 150_000  # ITERATIONS, as in FastTD3: each is one step of all --num-envs envs
     num_envs: flags.EnvCount = 1024  # envs stepped side by side, in each process
@@ -80,11 +80,11 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     reward_normalization: bool = True  # scale rewards to fit the range, unless you or the task's preset give one
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    env_backend: Literal["auto", "mujoco", "warp", "jax"] = "auto"  # the physics: C MuJoCo, Warp on a GPU, or MJX
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     use_tuned_reward: bool = False  # G1 and T1 joystick tasks: train on the paper's reward for a smooth gait
     use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    use_domain_randomization: bool = False  # give each env a perturbed model: in training, or with --evaluate
     short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
 
     seed: flags.Natural = 1  # seed of the weights, the noise and the episodes
@@ -124,7 +124,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
 
 
 def make_env(args: Args, training: bool) -> Any:
-    """One of Playground's envs, functional and unbatched. EnvPool stands in only while it is the stock task."""
+    """One of Playground's envs, functional and unbatched."""
     config = playground_task.default_config(args.task, args.env_backend)
     if args.task in HUMANOIDS and not args.use_push_randomization:
         config.push_config.enable = False

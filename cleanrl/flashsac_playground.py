@@ -72,10 +72,10 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     full_actor_schedule: bool = False  # as published, the actor's schedule counts its own steps, and so stops halfway
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    env_backend: Literal["auto", "mujoco", "warp", "jax"] = "auto"  # the physics: C MuJoCo, Warp on a GPU, or MJX
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     use_push_randomization: bool = False  # G1 and T1 joystick tasks: push the robot
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    use_domain_randomization: bool = False  # give each env a perturbed model: in training, or with --evaluate
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
     short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
 
@@ -105,7 +105,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
 
 
 def make_env(args: Args, training: bool) -> Any:
-    """One of Playground's envs, functional and unbatched. EnvPool stands in only while it is the stock task."""
+    """One of Playground's envs, functional and unbatched."""
     config = playground_task.default_config(args.task, args.env_backend)
     if args.task in HUMANOIDS and not args.use_push_randomization:
         config.push_config.enable = False

@@ -65,9 +65,9 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     max_grad_norm: flags.Positive = 1.0  # limit on the joint gradient norm of actor and critic
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX on a GPU, and EnvPool on a CPU
+    env_backend: Literal["auto", "mujoco", "warp", "jax"] = "auto"  # the physics: C MuJoCo, Warp on a GPU, or MJX
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    use_domain_randomization: bool = False  # give each env a perturbed model: in training, or with --evaluate
     short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
 
     command: tuple[float, float, float] | None = None  # with --evaluate: forward and left in m/s, and turn in rad/s
@@ -310,6 +310,22 @@ def act(policy: Policy, obs: Tensor, state: Tensor, noise: Tensor) -> tuple[Tens
     return inputs, samples, actions, policy.advance(state, actions)
 
 
+@compiled(graph=False)
+def judge(
+    policy: Policy, step: dict[str, Tensor], terms: dict[str, Tensor], ramp: Tensor, args: Args
+) -> dict[str, Tensor]:
+    """All that follows from a step of the envs, in one compiled call."""
+    gait = gait_term(step["inputs"][:, :2], step["next_obs"], ROBOTS[args.task])
+    ended = step["terminated"] | step["truncated"]
+    return {
+        "gait": gait,
+        "rewards": training_reward(terms, gait, step["terminated"], ramp, args),
+        "ended": ended,
+        "next_inputs": policy.inputs(step["next_obs"], step["next_state"]),
+        "memory": step["next_state"] * ~ended[:, None],
+    }
+
+
 @torch.no_grad()
 @machine.one_torch_thread()
 def roll_out(
@@ -320,19 +336,18 @@ def roll_out(
     for noise in torch.randn(args.num_steps, envs.num_envs, len(policy.log_std), device=obs.device):
         inputs, samples, actions, next_state = act(policy, obs, memory, noise)
         obs[:], _, terminated, truncated, info = envs.step(actions)
-        next_obs = last_observations(obs, info)
-        gait = gait_term(inputs[:, :2], next_obs, ROBOTS[args.task])
-        rewards = training_reward(info["terms"], gait, terminated, ramp, args)
-        envs.tally(info, {"reward/gait": gait * envs.dt, "shaped_return": rewards * envs.dt})
+        step = {"inputs": inputs, "next_state": next_state, "terminated": terminated, "truncated": truncated}
+        step["next_obs"] = last_observations(obs, info).contiguous()
+        judged = judge(policy, step, info["terms"], ramp, args)
+        envs.tally(info, {"reward/gait": judged["gait"] * envs.dt, "shaped_return": judged["rewards"] * envs.dt})
         run.record(info)
-        ended = terminated | truncated
-        memory[:] = next_state * ~ended[:, None]
+        memory[:] = judged["memory"]
         columns["inputs"].append(inputs)
-        columns["next_inputs"].append(policy.inputs(next_obs, next_state))
+        columns["next_inputs"].append(judged["next_inputs"])
         columns["samples"].append(samples)
-        columns["rewards"].append(rewards)
+        columns["rewards"].append(judged["rewards"])
         columns["terminated"].append(terminated)
-        columns["ended"].append(ended)
+        columns["ended"].append(judged["ended"])
     return stacked(columns)
 
 
@@ -393,7 +408,7 @@ def train(args: Args) -> Path:
 
     with Run(args, ALGORITHM, __file__, state, agent.policy, total, WARM_START, device=device) as run:
         obs, info = envs.reset(seed=args.seed)
-        obs = obs.clone()  # MJX's is the simulator's own memory
+        obs = obs.clone()  # it may be the simulator's own memory
         if not info.get("continued"):  # under --resume, the saved episodes go on if the simulator allows it
             memory.zero_()
         for progress in run.iterations(args.checkpoint_interval):
@@ -419,7 +434,7 @@ def train(args: Args) -> Path:
 
 def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
     """Play the stock reward without noise, with frozen statistics, on seeds of its own."""
-    envs = playground_vector.evaluation_envs(make_env, args, policy.tick.device, fastest=not args.command)
+    envs = playground_vector.evaluation_envs(make_env, args, policy.tick.device)
     if args.command or args.render:
         envs = joystick.Steered(envs, args.command or (0, 0, 0), args.render)
     with closing(joystick.RewardTerms(envs)) as envs:

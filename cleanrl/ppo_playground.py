@@ -37,7 +37,7 @@ OTHER_RECIPE = "for SLM-Lab's recipe, its presets and its runs, use ppo_playgrou
 
 @dataclass
 class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
-    env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task; also --env_name
+    env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task, or module:Name
     preset: str | None = None  # type: ignore[assignment]
     """fast: settings tuned for time to a good score on a CPU"""
     total_timesteps: flags.Steps = 60_000_000  # transitions over all envs, rounded down to whole iterations
@@ -60,10 +60,10 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     normalize_v_targets: bool = False  # inside the value loss, divide by the targets' running standard deviation
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    env_backend: Literal["auto", "mujoco", "warp", "jax"] = "auto"  # the physics: C MuJoCo, Warp on a GPU, or MJX
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    use_domain_randomization: bool = False  # give each env a perturbed model: in training, or with --evaluate
     privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
     short_envs: flags.Share = 0.9375  # share of the envs that restart early, in place of Brax's periodic resets
@@ -96,7 +96,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
 
 
 def make_env(args: Args, training: bool) -> Any:
-    """One of Playground's envs, functional and unbatched. EnvPool stands in only while it is the stock task."""
+    """One of Playground's envs, functional and unbatched."""
     config = playground_task.default_config(args.task, args.env_backend)
     config.action_repeat = args.action_repeat or config.action_repeat
     changes = {key: x for key, x in args.env_kwargs.items() if training or not key.startswith("reward_config.")}
@@ -404,6 +404,7 @@ DM_CONTROL = "Acrobot* BallInCup Cartpole* CheetahRun Finger* FishSwim Hopper* H
 DM_CONTROL += " Swimmer* Walker*"
 LOCOMOTION = "Apollo* Barkour* Berkeley* G1* Go1* H1* Op3* Spot* T1*"
 MANIPULATION = "Aero* Aloha* Leap* Panda*"
+OWN = "*:*"  # module:Name
 WIDE = networks([512, 256, 128], [512, 256, 128]) | {"privileged_critic": True}
 GENTLE = {"clipping_epsilon": 0.2, "entropy_cost": 0.005}
 GRASPING = {"learning_rate": 1e-3, "entropy_cost": 0.02}
@@ -412,7 +413,8 @@ TASKS: cli.Table = {  # Playground 0.2.0's settings. The defaults are dm_control
     "Acrobot* Swimmer* WalkerRun": budget(100, short_length=960),
     "BallInCup FingerSpin": {"discounting": 0.95},
     "Pendulum*": budget(15) | {"action_repeat": 4, "num_updates_per_batch": 4},
-    f"{LOCOMOTION} {MANIPULATION}": {"reward_scaling": 1.0, "discounting": 0.97, "learning_rate": 3e-4},
+    f"{LOCOMOTION} {MANIPULATION} {OWN}": {"reward_scaling": 1.0, "discounting": 0.97, "learning_rate": 3e-4},
+    OWN: {"short_envs": 0.0, "privileged_critic": True},
     LOCOMOTION: {
         **budget(100, short_length=140) | sizes(envs=8192, unroll=20, batch=256, epochs=4) | networks([128] * 4),
         "max_grad_norm": 1.0,

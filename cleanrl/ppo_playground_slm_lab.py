@@ -37,7 +37,7 @@ OTHER_RECIPE = "for Brax's recipe and its runs, use ppo_playground.py"
 
 @dataclass
 class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
-    env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task; also --env_name
+    env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task, or module:Name
     preset: str | None = None  # type: ignore[assignment]
     """fast, for a CPU, or one of SLM-Lab's specs, such as vnorm or loco_precise; the defaults are constlr"""
     total_timesteps: flags.Steps = 100_000_000  # transitions over all envs, rounded down to whole iterations
@@ -59,10 +59,10 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     normalize_v_targets: bool = False  # inside the value loss, divide by the targets' running standard deviation
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # changes to the task's config
-    env_backend: Literal["auto", "jax", "warp", "envpool"] = "auto"  # auto: MJX, or on a CPU EnvPool if it has the task
+    env_backend: Literal["auto", "mujoco", "warp", "jax"] = "auto"  # the physics: C MuJoCo, Warp on a GPU, or MJX
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
-    use_domain_randomization: bool = False  # give each training env a perturbed model of its own
+    use_domain_randomization: bool = False  # give each env a perturbed model: in training, or with --evaluate
     privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
     short_envs: flags.Share = 0.0  # share of the envs that restart early, to practise starts
@@ -94,7 +94,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
 
 
 def make_env(args: Args, training: bool) -> Any:
-    """One of Playground's envs, functional and unbatched. EnvPool stands in only while it is the stock task."""
+    """One of Playground's envs, functional and unbatched."""
     config = playground_task.default_config(args.task, args.env_backend)
     config.action_repeat = args.action_repeat or config.action_repeat
     changes = {key: x for key, x in args.env_kwargs.items() if training or not key.startswith("reward_config.")}

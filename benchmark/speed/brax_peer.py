@@ -87,7 +87,9 @@ if __name__ == "__main__":
     log = EventFileWriter(str(Path(flags.runs_dir, "brax")))
 
     def log_mark(step: int) -> None:
-        log.add_event(Event(wall_time=time.time(), step=step, summary={"value": [{"tag": "charts/SPS", "simple_value": 0}]}))
+        log.add_event(
+            Event(wall_time=time.time(), step=step, summary={"value": [{"tag": "charts/SPS", "simple_value": 0}]})
+        )
         log.flush()
 
     run(flags, log_mark)

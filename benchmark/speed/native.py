@@ -29,7 +29,13 @@ def _core() -> int:
 
 
 def _row(measure: str, task: str, ours: float, theirs: float) -> dict[str, Any]:
-    return {"measure": measure, "task": task, "ours": round(ours), "theirs": round(theirs), "ratio": round(ours / theirs, 2)}
+    return {
+        "measure": measure,
+        "task": task,
+        "ours": round(ours),
+        "theirs": round(theirs),
+        "ratio": round(ours / theirs, 2),
+    }
 
 
 def against_brax(task: str) -> dict[str, Any]:
@@ -48,7 +54,9 @@ def _seconds_to_first_update(root: Path) -> float:
     """Of the processor's time, which is the wall clock's on a core of its own."""
     with tempfile.TemporaryDirectory() as place, ExitStack() as stack:
         with mock.patch.dict(os.environ, JAX_COMPILATION_CACHE_DIR=f"{place}/cache"):
-            process = release.start(Side(root), "ppo_playground_jax", "--env-id WalkerRun --preset fast", _core(), Path(place))
+            process = release.start(
+                Side(root), "ppo_playground_jax", "--env-id WalkerRun --preset fast", _core(), Path(place)
+            )
         stack.enter_context(process)
         stack.callback(process.kill)
         while process.poll() is None:

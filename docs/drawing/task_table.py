@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def task_table() -> str:
-    titles = ["Task", "Actor, critic, actions", "Time limit", "Backends", "Randomiser", "Brax preset", "SLM-Lab preset"]
+    titles = ["Task", "Actor, critic, actions", "Time limit", "Randomiser", "Brax preset", "SLM-Lab preset"]
     lines = [titles, ["---"] * len(titles)]
     with (ROOT / "benchmark/playground_tasks.csv").open() as file:
         for row in csv.DictReader(file):
@@ -18,6 +18,6 @@ def task_table() -> str:
                 flags |= values
             sizes = ", ".join(row[name] for name in ("observations", "privileged", "actions"))
             brax = f"{flags['total_timesteps'] // 10**6}M, {flags['num_envs']} envs, γ {flags['discounting']}"
-            backends, slm_lab = row["backends"].replace(" ", ", "), f"`{row['slm_lab_preset']}`"
-            lines.append([row["env_id"], sizes, row["time_limit"], backends, row["randomiser"], brax, slm_lab])
+            slm_lab = f"`{row['slm_lab_preset']}`"
+            lines.append([row["env_id"], sizes, row["time_limit"], row["randomiser"], brax, slm_lab])
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)

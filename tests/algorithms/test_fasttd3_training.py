@@ -64,14 +64,6 @@ def test_a_large_buffer_is_saved_only_on_request_and_otherwise_refilled(tmp_path
     assert (saved["step"], saved["state"]["replay"]["written"]) == (8 * 4, 8)
 
 
-def test_on_envpool_a_resumed_run_cuts_its_episodes(tmp_path, capsys):
-    with stopping(3):
-        train(tmp_path, "--env-id Go1Handstand --eval-episodes 0 --total-timesteps 6")
-    folder = resume(fasttd3, only_run(tmp_path))
-    pieces = storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["pieces"]
-    assert np.concatenate(pieces["ended"])[2].all() and "new episodes" in capsys.readouterr().out
-
-
 @pytest.mark.parametrize(("updates", "frequency", "actor_steps"), [(2, 2, 9), (2, 1, 18), (1, 2, 4), (3, 2, 13)])
 def test_budgets(tmp_path, updates, frequency, actor_steps):
     folder = train(tmp_path, f"--num_updates {updates} --policy_frequency {frequency} --eval_interval 5")
@@ -183,8 +175,7 @@ def test_presets_and_published_spellings(flags, expected):
         ("--std-min 1", "--std-min"),
         ("--use-tuned-reward", "is for G1Joystick"),
         ("--use-domain-randomization", "no randomiser"),
-        ("--env-backend envpool", "no port of CartpoleBalance"),
-        ("--env-id AeroCubeRotateZAxis --env-backend warp", "does not run on Warp"),
+        ("--env-id nowhere:Task", "there is no module nowhere"),
         ("--checkpoint-path nowhere", "--init-from nowhere has no readable"),
     ],
 )

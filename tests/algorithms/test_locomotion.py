@@ -154,7 +154,7 @@ def test_the_terms_add_up_to_the_stock_reward_and_a_rollout_begins_at_a_ratio_of
 def test_a_run_logs_each_term_and_is_scored_on_the_stock_reward(tmp_path):
     flags = "--learning-rate 1e-12 --initial-std 0.01 --export-onnx --env-kwargs reward_config.scales.pose=100"
     folder = TINY.train(tmp_path, flags)
-    assert read_json(folder / "config.json")["backend"] == "envpool"
+    assert read_json(folder / "config.json")["backend"] == "mujoco"
     tags = "charts/episodic_return", "info/reward/pose", "info/shaped_return", "info/reward/gait", "info/fall_rate"
     stock, pose, shaped, gait, falls = (np.array(scalars(folder, tag))[:, 1] for tag in tags)
     assert len(stock) == len(shaped) > 5 and 15 < pose.min() < pose.max() <= 10 * 0.02 * 100 and not falls.any()
@@ -185,7 +185,7 @@ def test_falls_are_counted():
 
 
 @pytest.mark.slow
-def test_on_mjx_a_wrapper_is_a_term_and_a_run_resumes_exactly(copy_of, no_physics, tmp_path):
+def test_a_wrapper_is_a_term_and_a_run_resumes_exactly(copy_of, tmp_path):
     from test_copies import PLAYGROUND_BONUS
 
     script = copy_of("ppo_locomotion", wrapping("env = Bonus(env)"), before=PLAYGROUND_BONUS)
@@ -204,7 +204,6 @@ def test_on_mjx_a_wrapper_is_a_term_and_a_run_resumes_exactly(copy_of, no_physic
         ("--env-id G1JoystickFlatTerrain", "not in the script's ROBOTS; use one of Go1"),
         ("--env-kwargs action_repeat=2", "action_repeat is 1"),
         ("--env-kwargs reward_config.scales.nothing=2", "Its keys are"),
-        ("--env-backend envpool --env-kwargs pert_config.enable=True", "changes pert_config.enable"),
     ],
 )
 def test_refusals(flags, message, tmp_path):
@@ -213,7 +212,7 @@ def test_refusals(flags, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("backend", ["envpool", pytest.param("jax", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["mujoco", pytest.param("jax", marks=pytest.mark.slow)])
 def test_actions_reach_the_robot_up_to_the_limit(backend):
     def joints_after(action):
         with training_envs(TINY.args(f"--action-limit 1.5 --env-backend {backend}")) as envs:

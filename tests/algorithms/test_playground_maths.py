@@ -183,7 +183,7 @@ def test_short_and_staggered_limits():
 
 def test_every_tasks_preset_is_playgrounds_own():
     playground.jax_device(None)
-    registry = playground.registry_for("CheetahRun")
+    from mujoco_playground import registry
     from mujoco_playground.config import dm_control_suite_params, locomotion_params, manipulation_params
 
     suites = {"dm_control_suite": dm_control_suite_params, "locomotion": locomotion_params}
@@ -191,6 +191,7 @@ def test_every_tasks_preset_is_playgrounds_own():
         x: params
         for suite, params in (suites | {"manipulation": manipulation_params}).items()
         for x in getattr(registry, suite).ALL_ENVS
+        if x in registry.ALL_ENVS  # other tests register their own
     }
     assert len(tasks) == 54
     for task, params in tasks.items():

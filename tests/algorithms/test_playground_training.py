@@ -136,10 +136,10 @@ def test_compiled_training_matches_eager(script, tmp_path):
 
 
 @pytest.mark.parametrize(("script", "flags"), [(ppo, ""), (slm_lab, "--preset loco_precise"), (sac, "")])
-def test_envpools_go1_trains_with_a_privileged_critic_and_exports_a_policy_without(script, flags, tmp_path, capsys):
+def test_go1_trains_with_a_privileged_critic_and_exports_a_policy_without(script, flags, tmp_path, capsys):
     flags += " --env-id Go1JoystickFlatTerrain --privileged-critic --eval-episodes 0"
     folder = resume(script, tiny(script).train(tmp_path, flags), "--total-timesteps 144 --export-onnx")
-    assert "backend=envpool" in (out := capsys.readouterr().out) and "new episodes" in out
+    assert "backend=mujoco" in (out := capsys.readouterr().out) and "new episodes" not in out
     assert weights(folder)["policy.normaliser.mean"].shape == (123,)
     session = onnxruntime.InferenceSession(folder / "policy.onnx")
     assert session.run(None, {"observation": np.zeros((3, 48), "f")})[0].shape == (3, 12)
@@ -246,7 +246,7 @@ def test_evaluate_films_in_a_new_process(script, tmp_path):
         ("--short-envs 1", "--short-envs"),
         ("--action-repeat 0", "--action-repeat"),
         ("--use-domain-randomization", "no randomiser"),
-        ("--env-backend envpool", "--env-backend"),
+        ("--env-id own_tasks:Slidr", "no MjxEnv class or registered task Slidr; it has Slider"),
     ],
 )
 def test_bad_input_names_the_flag_and_leaves_no_folder(script, tmp_path, flags, message):

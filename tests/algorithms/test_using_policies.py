@@ -135,7 +135,7 @@ def test_a_dict_is_read_by_its_keys_and_their_order_is_recorded(tmp_path):
 
 
 def test_a_robots_dict_needs_only_its_state(tmp_path):
-    flags = "--env-id Go1JoystickFlatTerrain --env-backend envpool --eval-episodes 0"
+    flags = "--env-id Go1JoystickFlatTerrain --eval-episodes 0"
     act = policy.load(launcher("ppo_playground").train(tmp_path, flags))
     whole = np.linspace(-1, 1, 123)
     action = act({"state": whole[:48]})

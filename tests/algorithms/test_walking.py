@@ -1,4 +1,4 @@
-"""A Go1 that ppo_locomotion.py has trained on EnvPool walks on MJX, under a user's command, and in plain MuJoCo."""
+"""A Go1 that ppo_locomotion.py has trained on C MuJoCo walks on MJX, under a user's command, and in plain MuJoCo."""
 
 import importlib
 from contextlib import closing

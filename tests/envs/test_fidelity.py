@@ -3,25 +3,18 @@
 Their random numbers differ, so each plays many short episodes with random actions, and the distributions are compared.
 """
 
-import csv
 from contextlib import closing
 
 import numpy as np
 import pytest
-import torch
 from gymnasium.spaces import Box
-from helpers import ROOT, tiny_args
-from playground_helpers import tiny
+from helpers import tiny_args
 from test_ppo_envs import TASKS
 
 from cleanrl import rpo_continuous_action as rpo
-from cleanrl import sac_playground as sac
-from cleanrl_utils.envs import DISCRETE, Takes, finite_bounds, gym_vector, last_observations, playground_vector
+from cleanrl_utils.envs import DISCRETE, Takes, finite_bounds, gym_vector, last_observations
 from cleanrl_utils.envs.envpool import pools
-from cleanrl_utils.envs.limits import Restarts
 
-with (ROOT / "benchmark/playground_tasks.csv").open() as file:
-    PORTS = [row["env_id"] for row in csv.DictReader(file) if "envpool" in row["backends"]]
 EPISODES, STEPS = 64, 60
 
 
@@ -64,13 +57,6 @@ def on_gymnasium(task, backend):
         return episodes(envs)
 
 
-def on_playground(task, backend):
-    args = tiny(sac).args(f"--env-id {task} --env-backend {backend} --num-envs 16 --max-episode-steps 1000")
-    with closing(playground_vector.training_envs(sac.make_env, args, Restarts(), torch.device("cpu"))) as envs:
-        playground_vector._programs.clear()
-        return episodes(envs, lambda actions: torch.tensor(actions, dtype=torch.float32))
-
-
 QUICK = ("Humanoid-v4", "dm_control/cartpole-two_poles-v0", "CartPole-v1", "Acrobot-v1", "LunarLander-v3")
 MORE = ["MountainCarContinuous-v0", "BipedalWalkerHardcore-v3", "LunarLanderContinuous-v3"]
 MORE += ["CartPole-v0", "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3"]
@@ -83,9 +69,3 @@ def test_auto_hands_over_a_gymnasium_task_only_if_it_is_the_same(task):
     found = differences(on_gymnasium(task, "gymnasium"), on_gymnasium(task, "envpool"))
     assert not found or not pools.is_faithful(task), found
     assert bool(found) == ("two_poles" in task) or task not in QUICK  # the comparison can tell
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", [task for task in PORTS if pools.is_faithful(f"playground/{task}")])
-def test_auto_hands_over_a_playground_task_only_if_it_is_the_same(task):
-    assert differences(on_playground(task, "jax"), on_playground(task, "envpool")) == []

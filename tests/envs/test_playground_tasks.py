@@ -9,9 +9,8 @@ from helpers import ROOT, scalars, weights
 from playground_helpers import each_script, tiny
 from scripts import quick_for
 
-from cleanrl import ppo_playground, ppo_playground_jax, sac_playground
-from cleanrl_utils import playground, storage
-from cleanrl_utils.envs.envpool import pools
+from cleanrl import ppo_playground_jax
+from cleanrl_utils import playground
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.mjx import MjxEnvs
 
@@ -21,11 +20,13 @@ with (ROOT / "benchmark/playground_tasks.csv").open() as file:
 
 def test_the_table_lists_every_task():
     playground.jax_device(None)
-    assert sorted(TASKS) == sorted(playground.registry_for("CheetahRun").ALL_ENVS) and len(TASKS) == 54
+    from mujoco_playground import registry
+
+    assert sorted(TASKS) == sorted(registry.ALL_ENVS) and len(TASKS) == 54
 
 
 @pytest.mark.parametrize("task", quick_for(*list(TASKS)[::4], among=TASKS))
-def test_shapes(task, no_physics):
+def test_shapes(task):
     """Traces a step of the real task."""
     args = tiny(ppo_playground_jax).args(f"--env-id {task}")
     args.max_episode_steps, args.use_domain_randomization = None, (row := TASKS[task])["randomiser"] == "yes"
@@ -34,8 +35,6 @@ def test_shapes(task, no_physics):
     sizes = sim.obs_size, step["next_obs"].shape[1], sim.action_size, sim.time_limit
     assert sizes == tuple(int(row[name]) for name in ("observations", "privileged", "actions", "time_limit"))
     assert step["rewards"].shape == step["ended"].shape == (4,)
-    offered = {"jax": True, "warp": "impl" in sim.task._config, "envpool": pools.task_name(f"playground/{task}")}
-    assert [name for name in offered if offered[name]] == row["backends"].split()
     assert bool(playground.randomiser(task)) == (row["randomiser"] == "yes")
 
 
@@ -49,24 +48,10 @@ def check_run(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", TASKS)
-def test_mjx_passes_episode_ends_and_takes_finite_updates(task, tmp_path):
+def test_each_task_passes_episode_ends_and_takes_finite_updates(task, tmp_path):
     flags = "--use-domain-randomization" if TASKS[task]["randomiser"] == "yes" else ""
-    check_run(folder := tiny(ppo_playground_jax).train(tmp_path, f"--env-id {task} --eval-episodes 0 {flags}"))
-    if (size := int(TASKS[task]["observations"])) < int(TASKS[task]["privileged"]):  # the actor is given this part
-        own = storage.load_tree(folder / "checkpoint.npz")["state"]["own"]
-        np.testing.assert_allclose(own["0.states.obs.privileged_state"][..., :size], own["0.states.obs.state"], 1e-5)
+    check_run(tiny(ppo_playground_jax).train(tmp_path, f"--env-id {task} --eval-episodes 0 {flags}"))
     jax.clear_caches()
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("task", [task for task, row in TASKS.items() if "envpool" in row["backends"]])
-def test_envpools_ports_do_the_same_in_the_torch_scripts(task, tmp_path):
-    for script in (ppo_playground, sac_playground):
-        check_run(tiny(script).train(tmp_path, f"--env-id {task} --env-backend envpool --eval-episodes 0"))
-    obs = pools.make(f"playground/{task}", [0]).reset()[0]
-    seen, whole = (obs["state"], obs["privileged_state"]) if isinstance(obs, dict) else (obs, obs)
-    assert (seen.shape[1], whole.shape[1]) == (int(TASKS[task]["observations"]), int(TASKS[task]["privileged"]))
-    assert np.array_equal(whole[:, : seen.shape[1]], seen)
 
 
 @pytest.mark.slow

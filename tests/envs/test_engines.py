@@ -1,0 +1,122 @@
+"""The three engines under a Playground task: C MuJoCo, Warp and MJX."""
+
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import torch
+from fasttd3_helpers import CPU, tiny_args
+from helpers import read_json, resume, same_weights, transitions
+from playground_helpers import each_script, tiny
+from scripts import quick_for
+from test_playground_tasks import TASKS
+
+from cleanrl import fasttd3_playground as fasttd3
+from cleanrl import ppo_playground_jax
+from cleanrl_utils import machine, playground
+from cleanrl_utils.envs import playground_vector
+from cleanrl_utils.envs.limits import Restarts
+from cleanrl_utils.envs.mjx import MjxEnvs
+
+CHEETAH = "--env-id CheetahRun"
+
+
+def make(flags, make_env=fasttd3.make_env):
+    return playground_vector.training_envs(make_env, tiny_args(flags), Restarts(), CPU)
+
+
+def played(task, backend, steps=8):
+    """The same starts and small random actions on any engine."""
+    playground.jax_device(None)
+    args = ppo_playground_jax.parse_args(["--env-id", task, "--env-backend", backend])
+    sim = MjxEnvs(ppo_playground_jax.make_env(args, False), args, 16, None, privileged=True)
+    actions = np.random.default_rng(0).uniform(-0.3, 0.3, (steps, sim.count, sim.action_size)).astype("f")
+    return jax.device_get(jax.jit(lambda envs: jax.lax.scan(sim.step, sim.restart(envs), actions)[1])(sim.start(0)))
+
+
+def gaps(ours, theirs):
+    """For the median env: how far its observations and its rewards are apart, as a share of their size."""
+    found = []
+    for name, axes in (("next_obs", (0, 2)), ("rewards", 0)):
+        size = abs(theirs[name]).mean() + 1e-3
+        found.append(float(np.median(abs(ours[name] - theirs[name]).mean(axes)) / size))
+    return found
+
+
+DIFFERENT = {}
+
+
+@pytest.mark.parametrize("task", quick_for("CartpoleSwingup", among=TASKS))
+def test_c_mujoco_steps_each_task_as_mjx_does(task):
+    ours, theirs = played(task, "mujoco"), played(task, "jax")
+    jax.clear_caches()
+    print("gaps:", task, *gaps(ours, theirs))
+    assert not ours["broken"].any()
+    assert (max(gaps(ours, theirs)) > 0.05) == (task in DIFFERENT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["CartpoleSwingup", "CheetahRun", "Go1JoystickRoughTerrain"])
+def test_warp_steps_as_c_mujoco_does(task):
+    assert max(gaps(played(task, "warp"), played(task, "mujoco"))) < 0.05
+
+
+@pytest.mark.slow
+def test_warp_makes_room_and_loses_no_contact():
+    roomy = played("WalkerRun", "warp")
+    from cleanrl_utils.envs.playground import on_warp
+
+    with mock.patch.dict(on_warp.FIRST_ROOM, contacts=1, constraints=2):
+        cramped = played("WalkerRun", "warp")
+    assert max(gaps(cramped, roomy)) < 1e-3
+
+
+@pytest.mark.parametrize(("task", "backend"), [("CartpoleBalance", "jax"), ("CheetahRun", "mujoco")])
+def test_auto_takes_the_faster_engine(task, backend):
+    assert make(f"--env-id {task}").metadata["setup"]["backend"] == backend
+
+
+def test_the_number_of_cores_changes_nothing(monkeypatch):
+    def on(cores):
+        monkeypatch.setattr(machine, "cores", lambda: cores)
+        return played("HopperHop", "mujoco", steps=30)
+
+    np.testing.assert_equal(on(1), on(3))
+
+
+def test_a_change_to_the_mjx_model_reaches_c_mujoco():
+    def weightless(args, training):
+        env = fasttd3.make_env(args, training)
+        env._mjx_model = env.mjx_model.tree_replace({"opt.gravity": 0 * env.mjx_model.opt.gravity})
+        return env
+
+    stock = transitions(make("--env-id PendulumSwingup --env-backend mujoco"), 4)
+    changed = transitions(make("--env-id PendulumSwingup --env-backend mujoco", weightless), 4)
+    assert not torch.allclose(stock["next_obs"][-1], stock["obs"][0])
+    assert torch.allclose(changed["next_obs"][-1], changed["obs"][0])
+
+
+def test_a_simulation_that_c_mujoco_resets_counts_as_broken():
+    envs = make(f"{CHEETAH} --max-episode-steps 99")
+    envs.reset(seed=0)
+    states = envs.envs.states
+    data = states.data.replace(qvel=states.data.qvel.at[2].set(9e9))  # a number still, but its acceleration is not
+    envs.envs = envs.envs._replace(states=states.replace(data=data))
+    assert envs.step(torch.zeros(4, 6))[-1]["nonfinite"].tolist() == [False, False, True, False]
+
+
+@each_script
+def test_a_run_on_c_mujoco_resumes_exactly(script, tmp_path):
+    flags = "--env-id own_tasks:Slider --use-domain-randomization --eval-episodes 0"
+    whole = tiny(script).train(tmp_path / "whole", flags)
+    assert same_weights(whole, resume(script, tiny(script).stopped(tmp_path / "cut", flags)))
+
+
+@pytest.mark.parametrize("backend", ["mujoco", pytest.param("warp", marks=pytest.mark.slow)])
+def test_seeds_side_by_side_are_the_runs_that_they_would_be_alone(backend, tmp_path):
+    flags = f"--env-id own_tasks:Slider --use-domain-randomization --env-backend {backend}"
+    _, second = tiny(ppo_playground_jax).train(tmp_path, f"{flags} --num-seeds 2")
+    alone = tiny(ppo_playground_jax).train(tmp_path, f"{flags} --seed 2")
+    scores = [read_json(folder / "result.json")["eval_return"] for folder in (second, alone)]
+    assert scores[0] == pytest.approx(scores[1], rel=1e-4)
