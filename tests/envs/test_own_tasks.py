@@ -8,7 +8,7 @@ from copies import PLAYGROUND
 from fasttd3_helpers import CPU, tiny_args
 from helpers import evaluate, read_json, scalars, transitions
 from playground_helpers import tiny
-from scripts import launcher, load, quick_for
+from scripts import launcher, load
 
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl import ppo_playground_jax
@@ -44,9 +44,8 @@ def test_the_actor_reads_the_state_and_the_critic_has_each_number_once(task, siz
     np.testing.assert_array_equal(obs[:, :2], envs.envs.states.obs["state"])
 
 
-@pytest.mark.parametrize(
-    ("history", "sizes"), quick_for((3, (96, 96 + 105)), among=[(1, (32, 105)), (3, (96, 96 + 105))])
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("history", "sizes"), [(1, (32, 105)), (3, (96, 96 + 105))])
 def test_a_stock_task_whose_state_is_a_history(history, sizes):
     assert Sizes.of(make(f"--env-id LeapCubeRotateZAxis --env-kwargs history_len={history}"))[:2] == sizes
 
