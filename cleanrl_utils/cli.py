@@ -17,7 +17,7 @@ import tyro
 from cleanrl_utils.errors import require, short_errors
 from cleanrl_utils.flags import Alias, marks
 from cleanrl_utils.machine import console
-from cleanrl_utils.storage import run_folder
+from cleanrl_utils.storage import provenance, run_folder
 
 T = TypeVar("T")
 Presets = Mapping[str, Mapping[str, Any]]  # name -> flag values; a later preset overrides an earlier one
@@ -27,11 +27,11 @@ BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "
 # Flags that ask for something once. A later command on the same run does not inherit them.
 ONE_OFF = {"resume", "evaluate", "render"}
 # Flags that cannot change what is learnt, and so may differ from those that a run was started with.
-ADJUSTABLE = ONE_OFF | {
-    *("cuda", "compile", "torch_deterministic", "runs_dir", "track", "wandb_project_name", "wandb_entity"),
+ADJUSTABLE = ONE_OFF | provenance.OUTWARD
+ADJUSTABLE |= {
+    *("cuda", "compile", "torch_deterministic", "runs_dir", "num_workers"),
     *("capture_video", "export_onnx", "eval_episodes", "eval_interval", "eval_sampling", "checkpoint_interval"),
     *("save_interval", "render_interval", "num_eval_envs", "save_replay", "compile_mode", "device_rank"),
-    *("num_workers", "upload_model", "hf_entity", "hf_private"),
 }
 # Spellings that every script takes, unless it has a flag or an `Alias` of that name. New ones belong to their script.
 ALIASES = {
@@ -43,6 +43,7 @@ ALIASES = {
 SYNONYMS = [("gamma", "discounting"), ("ent_coef", "entropy_cost"), ("clip_coef", "clipping_epsilon")]
 SYNONYMS += [("checkpoint_interval", "save_interval"), ("unbounded_scale", "action_bounds")]
 SYNONYMS += [("init_from", "checkpoint_path")]
+WITHOUT_ENV = "--without-env"  # beside --evaluate: only the policy is wanted
 _HUB = "hf://"
 
 
@@ -155,7 +156,7 @@ def local(run: str, copy_to: Path | None = None) -> str:
 def _resolved(
     cls: type[T], argv: Sequence[str], algorithm: str, presets: Callable[[T], Presets], description: str | None
 ) -> T:
-    parsed, names = parse_flags(cls, argv, description)
+    parsed, names = parse_flags(cls, [word for word in argv if word != WITHOUT_ENV], description)
     flags = dict(vars(parsed))
     given = {name: flags[name] for name in names}
     require(not (flags["resume"] and flags["evaluate"]), "give --resume or --evaluate, not both")
@@ -163,7 +164,7 @@ def _resolved(
     require(not (flags["evaluate"] and given.get("upload_model")), "to upload a run: python -m cleanrl_utils.hub RUN")
     for name in given.keys() & {"init_from", "checkpoint_path", "resume"}:
         require(not str(given[name]).startswith(_HUB), f"{flag(name)} needs a checkpoint, and the Hub holds none")
-    if is_foreign := (flags["evaluate"] or "").startswith(_HUB):
+    if is_from_hub := (flags["evaluate"] or "").startswith(_HUB):
         writes = flags["capture_video"] or flags.get("export_onnx")
         given["evaluate"] = local(flags["evaluate"], Path(flags["runs_dir"], "hub") if writes else None)
 
@@ -189,6 +190,10 @@ def _resolved(
     other = f"{source} {folder} was written by another script ({config['script']}); use that one"
     require(config["algorithm"] == algorithm, other)
     saved = {name: value for name, value in known_flags(cls, config["args"]).items() if name not in ONE_OFF}
+    if not provenance.is_own(Path(folder), config):
+        saved = _of_a_copied_run(Path(folder), saved, given)
+    if WITHOUT_ENV not in argv:
+        _require_withheld(config, given)
     if "env_kwargs" in given and given.get("env_id", saved.get("env_id")) == saved.get("env_id"):
         given["env_kwargs"] = saved.get("env_kwargs", {}) | given["env_kwargs"]
     adjustable = ADJUSTABLE | {"total_timesteps"}
@@ -197,7 +202,7 @@ def _resolved(
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
         env_id = saved.get("env_id", "")
-        imports = is_foreign and ":" in env_id and "env_id" not in given
+        imports = is_from_hub and ":" in env_id and "env_id" not in given
         require(not imports, f"the run's env imports a module; if you trust it, add --env-id {env_id}")
         saved |= {
             name: flags[name] for name in ("track", "capture_video", "export_onnx", "env_backend") if name in flags
@@ -206,6 +211,27 @@ def _resolved(
     for name in sorted((given.keys() & saved.keys()) - adjustable):
         require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")
     return cls(**saved | given)
+
+
+def _of_a_copied_run(folder: Path, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Its flags, without those that would send anything anywhere. What the user has repeated is trusted."""
+    env_id = "" if "env_id" in given else saved.get("env_id")
+    options = {key: x for key, x in saved.get("env_kwargs", {}).items() if key not in given.get("env_kwargs", {})}
+    provenance.require_harmless(folder, {"env_id": env_id, "env_kwargs": options})
+    dropped = [flag(name) for name in ("track", "upload_model") if saved.get(name) and name not in given]
+    if dropped and "resume" in given:
+        print(f"{folder} was not made here, so it goes on without {' and '.join(dropped)}.", file=sys.stderr)
+    return {name: value for name, value in saved.items() if name not in provenance.OUTWARD}
+
+
+def _require_withheld(config: dict[str, Any], given: dict[str, Any]) -> None:
+    """Without the values that its upload left out, a run would be scored under other settings."""
+    is_same_env = given.get("env_id") in (None, config["args"].get("env_id"))
+    for withheld in config.get("withheld", ()):
+        name, _, option = withheld.partition(".")
+        is_given = (option in given.get(name, {}) or not is_same_env) if option else name in given
+        words = f"{flag(name)} {option}=..." if option else f"{flag(name)} ..."
+        require(is_given, f"the run was uploaded without one of its values; add {words}")
 
 
 def main(parse_args: Callable[[], Any], train: Callable[[Any], object], evaluate: Callable[[Any], object]) -> None:

@@ -112,7 +112,9 @@ class RunFlags:
     wandb_entity: str | None = None  # the W&B team or user
     upload_model: bool = False  # put the finished run on the Hugging Face Hub
     hf_entity: str | None = None  # its user or organisation there
-    hf_private: bool = False  # make its repository private
+    hf_public: bool = False  # let anyone see its repository, which is otherwise private
+    hf_private: bool = False  # keep it private, whatever --hf-public says
+    hf_publish: list[str] = field(default_factory=list)  # the flags and --env-kwargs whose text may be uploaded
     cuda: bool = True  # use a GPU if there is one
     compile: bool = True  # compile acting and learning; turn off to use a debugger
 
@@ -160,6 +162,10 @@ class Settings(RunFlags):
     def task(self) -> str:
         """The name of a Playground task."""
         return self.env_id.removeprefix("playground/")
+
+    @property
+    def uploads_in_public(self) -> bool:
+        return self.hf_public and not self.hf_private
 
     @property
     def films(self) -> bool:

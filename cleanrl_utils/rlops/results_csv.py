@@ -12,7 +12,7 @@ import numpy as np
 
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops.model import DEFAULT_METRIC, DEFAULT_WINDOW, Comparison, LoggedRun, Series
-from cleanrl_utils.storage import spreadsheet
+from cleanrl_utils.storage import spreadsheet, withholding
 from cleanrl_utils.storage.event_records import UnreadableError
 
 Entries = dict[tuple[str, str], tuple[LoggedRun, Series | UnreadableError]]  # by run name and metric
@@ -35,7 +35,7 @@ def _rows(run: LoggedRun, series: Series, metric: str, window: int) -> list[list
         counts, columns = series.counts, [series.steps, series.seconds, series.values]
     about = {name: getattr(run, name) for name in ABOUT}
     about |= {"runtime": series.runtime, "rows": len(counts), "series_notes": series.notes}
-    about["config"] = {key: value for key, value in run.config.items() if key != "runs_dir"}  # a path on one machine
+    about["config"] = withholding.masked({key: x for key, x in run.config.items() if key != "runs_dir"})
     names = spreadsheet.as_text(run.name), spreadsheet.as_text(metric)
     rows: list[list[object]] = [
         [*names, round(step), f"{seconds:.2f}", f"{value:.9g}", count, ""]

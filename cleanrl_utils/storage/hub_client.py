@@ -27,7 +27,7 @@ def talking(what: str) -> Iterator[Any]:
         raise UserError(f"{what}: the repository has no such revision") from None
     except errors.RepositoryNotFoundError:
         raise UserError(f"{what}: there is no such repository, or it is private and needs HF_TOKEN") from None
-    except (errors.HTTPError, errors.HFValidationError, OSError) as error:
+    except (errors.HTTPError, ValueError, OSError) as error:
         raise UserError(f"{what}: {' '.join(str(error).split())[:300]}") from None
 
 

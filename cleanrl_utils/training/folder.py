@@ -23,7 +23,7 @@ from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.machine import processor
-from cleanrl_utils.storage import run_folder, script_copies
+from cleanrl_utils.storage import provenance, run_folder, script_copies
 from cleanrl_utils.training import stop_signal
 from cleanrl_utils.training.logger import Logger
 
@@ -98,7 +98,7 @@ def opened(
     else:
         config = describe(algorithm, script)
     config |= {"format_version": run_folder.FORMAT_VERSION, "args": flags | {"resume": None}, "script": script.name}
-    config |= {**setup, "total_steps": total_steps}
+    config |= {**setup, "total_steps": total_steps, "stamp": provenance.stamp(path, flags)}
     with ExitStack() as stack:
         try:
             stack.callback((logger := Logger(path, config, total_steps, checkpoint)).close)

@@ -14,6 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.storage import withholding
 
 SECONDS_BETWEEN_LINES = 30  # when the output is a file, not a terminal
 
@@ -23,6 +24,7 @@ def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
     import wandb
 
     args = config["args"]
+    shown = withholding.masked(args)
     for name in ("WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         os.environ.setdefault(name, str(folder.resolve() / "wandb"))
     try:
@@ -35,10 +37,11 @@ def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
             reinit="create_new",  # one process may train several seeds
             dir=folder,
             tags=config.get("tags"),
+            settings=wandb.Settings(x_disable_meta=shown != args),  # its metadata has the command line
         )
     except (wandb.Error, ValueError) as error:
         raise UserError(f"--track: {error} Run `wandb login`, or set WANDB_MODE=offline") from None
-    run.config.update({**args, "backend": config.get("backend")}, allow_val_change=True)
+    run.config.update({**shown, "backend": config.get("backend")}, allow_val_change=True)
     run.define_metric("*", step_metric="global_step")
     return run
 

@@ -1,4 +1,4 @@
-"""What a run shows of itself on the Hugging Face Hub: its files, with no path of this machine, and a model card."""
+"""What a run shows of itself on the Hugging Face Hub: its files, with no secret and no path of this machine, and a model card."""
 
 import io
 import json
@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,20 +15,32 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from cleanrl_utils import cli, flag_grid
 from cleanrl_utils.errors import UserError, require
-from cleanrl_utils.storage import event_records, run_folder, script_copies
+from cleanrl_utils.storage import event_records, provenance, run_folder, script_copies, withholding
 
-# Flags that name a place or an account, with the values that are shared instead.
-_PRIVATE = {"runs_dir": "runs", "init_from": None, "checkpoint_path": None, "track": False, "wandb_entity": None}
-_PRIVATE |= {"wandb_project_name": "cleanRL", "upload_model": False, "hf_entity": None, "hf_private": False}
+_PRIVATE = provenance.OUTWARD | {"runs_dir", "init_from", "checkpoint_path"}  # they name a place or an account
+_OF_THE_CONFIG = {"format_version", "algorithm", "script", "script_copy", "run_id", "versions", "processor", "device"}
+_OF_THE_CONFIG |= {"backend", "time_limit", "precision", "spaces", "total_steps", "resumed_at", "processes"}
+_STOCK_TEXTS = {"", "fast", "auto"}  # of the flags that every script has
 
 
-def _without_paths(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_paths(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_paths(item) for item in value]
-    is_path = isinstance(value, str) and (os.path.isabs(value) or value.startswith(("~", "./", "../")))
-    return Path(value).name if is_path else value
+def asked_for(names: Sequence[str], flags: dict[str, Any]) -> set[str]:
+    """The names in --hf-publish, as `flags` or its --env-kwargs spell them."""
+    known = (flags.keys() - _PRIVATE - {"env_kwargs"}) | flags.get("env_kwargs", {}).keys()
+    for name in names:
+        require(flag_grid.key(name) in known, f"--hf-publish {name}: name one of the run's flags or --env-kwargs")
+    return set(map(flag_grid.key, names))
+
+
+def _shared_config(folder: Path, config: dict[str, Any], publish: Sequence[str]) -> dict[str, Any]:
+    copy = script_copies.last_copy(folder, config)
+    public = _STOCK_TEXTS | withholding.texts_in(copy.read_bytes() if copy else b"")
+    flags = {name: x for name, x in config["args"].items() if name not in _PRIVATE}
+    shown, withheld = withholding.split(flags, public, asked_for(publish, flags))
+    if withheld:
+        names = " ".join(name.removeprefix("env_kwargs.") for name in withheld)
+        print(f"These values stay here, unless --hf-publish names them: {names}", file=sys.stderr)
+    kept = {key: x for key, x in config.items() if key in _OF_THE_CONFIG}
+    return kept | {"args": shown, "withheld": withheld, "run_key": None}
 
 
 def _shared_log(path: Path) -> bytes:
@@ -55,7 +68,7 @@ def _chosen_flags(flags: dict[str, Any], script: ModuleType) -> dict[str, Any]:
 def command(path: str, flags: dict[str, Any], script: ModuleType | None) -> str:
     """The command that trains with these flags. Without the script's module, it spells out all of them."""
     chosen = _chosen_flags(flags, script) if script else flags
-    shown = {name: x for name, x in chosen.items() if name not in _PRIVATE.keys() | cli.ONE_OFF}
+    shown = {name: x for name, x in chosen.items() if name not in _PRIVATE | cli.ONE_OFF}
     as_words = {name: json.dumps(x) if isinstance(x, dict) else x for name, x in shown.items()}
     return shlex.join(["python", path, *flag_grid.words(as_words)])
 
@@ -76,7 +89,8 @@ def _header(config: dict[str, Any], score: float | None) -> str:
     env_id = config["args"]["env_id"]
     tags = [env_id, "deep-reinforcement-learning", "reinforcement-learning", "custom-implementation"]
     task = "reinforcement-learning"
-    results = None if score is None else [EvalResult(task, env_id, env_id, "mean_reward", f"{score:.2f}", task)]
+    dataset = re.sub(r"[^\w.-]", "-", env_id, flags=re.ASCII)  # the Hub refuses any other id
+    results = None if score is None else [EvalResult(task, dataset, env_id, "mean_reward", f"{score:.2f}", task)]
     data = ModelCardData(library_name="cleanrl-fast", tags=tags, model_name=config["algorithm"], eval_results=results)
     return f"---\n{data.to_yaml()}\n---"
 
@@ -92,7 +106,7 @@ def _card(folder: Path, config: dict[str, Any], names: set[str], repository: str
     play = ["python", "-m", "cleanrl_utils.enjoy", f"hf://{repository}", *([] if stock else ["--script", script])]
     load = f"policy.load({f'hf://{repository}'!r}{'' if stock else f', script={script!r}'})"
     gone = config["args"].keys() - cli.known_flags(module.Args, config["args"]).keys() if module else set()
-    lacking = sorted(gone - _PRIVATE.keys() - cli.ADJUSTABLE)
+    lacking = sorted(gone - _PRIVATE - cli.ADJUSTABLE)
     sections = [
         _header(config, score),
         f"# {_text(config['algorithm'])} on {_text(config['args']['env_id'])}",
@@ -105,17 +119,18 @@ def _card(folder: Path, config: dict[str, Any], names: set[str], repository: str
         "## Train it",
         _fenced(command(f"cleanrl/{stock.name}" if stock else config["script"], config["args"], module), "bash"),
         f"The run also recorded {_text(', '.join(lacking))}, which that script lacks." if lacking else "",
+        f"The values of {_text(', '.join(config['withheld']))} are not published." if config["withheld"] else "",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def files(folder: Path, repository: str, script: ModuleType | None) -> dict[str, bytes]:
+def files(folder: Path, repository: str, script: ModuleType | None, publish: Sequence[str] = ()) -> dict[str, bytes]:
     """The content of each file of the repository. `script` is the module that trained the run, if it is at hand."""
     config = run_folder.read_config(folder, "the run")
     require((folder / "result.json").exists(), f"{folder} is not finished; finish it with --resume first")
     run_folder.read(folder, "policy")
     flags = config["args"]
-    config |= {"args": _without_paths({name: _PRIVATE.get(name, x) for name, x in flags.items()}), "run_key": None}
+    config = _shared_config(folder, config, publish)
     paths = [folder / name for name in ("result.json", "policy.npz", "policy.onnx")]
     paths += filter(None, [script_copies.last_copy(folder, config)])
     content = {path.name: path.read_bytes() for path in paths if path.exists()}

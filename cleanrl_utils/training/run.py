@@ -17,7 +17,7 @@ from cleanrl_utils import evaluation, machine
 from cleanrl_utils.errors import EnvError, require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.replay import Ring
-from cleanrl_utils.storage import capturing, run_folder, run_spaces, walking
+from cleanrl_utils.storage import capturing, provenance, run_folder, run_spaces, walking
 from cleanrl_utils.training import folder, overlap
 from cleanrl_utils.training.checkpoint import Checkpoint, WarmStart
 from cleanrl_utils.training.episode_log import EpisodeLog, Taken
@@ -264,9 +264,14 @@ class Run:
         with run_folder.fitting(source, "checkpoint"):
             saved = self.own_part(older_formats.upgraded(file, self.settings))
             self.checkpoint.restore(saved)
-            self._saved_flags = saved["run"]["flags"]
+            self._saved_flags = self._changed_flags(Path(source), saved["run"]["flags"])
             for name, part in self._own.items():  # last, since replaying episodes may draw random numbers
                 capturing.restore(part, saved["run"][name])
+
+    def _changed_flags(self, source: Path, flags: dict[str, Any]) -> dict[str, Any]:
+        """A checkpoint has no more say than config.json in what is imported, and none in what is sent."""
+        provenance.require_harmless(source, flags)
+        return {name: x for name, x in flags.items() if name not in provenance.OUTWARD}
 
     # What `iterate` calls
 

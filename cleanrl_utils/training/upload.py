@@ -29,19 +29,20 @@ def _repository(settings: Settings, name: str | None = None) -> str:
         owner = next((x for x in owners if x.lower() == (settings.hf_entity or owners[0]).lower()), None)
         require(owner, f"--hf-entity {settings.hf_entity}: this token belongs only to {', '.join(owners)}")
         repository = f"{owner}/{name}"
-        is_public = settings.hf_private and api.repo_exists(repository) and not api.repo_info(repository).private
-        require(not is_public, f"--hf-private: {repository} exists and is public; make it private, or use another name")
+        if not settings.uploads_in_public and api.repo_exists(repository):
+            remedy = "add --hf-public, make it private, or use another name"
+            require(api.repo_info(repository).private, f"{repository} exists and is public; {remedy}")
     return repository
 
 
 def send(folder: Path, settings: Settings, script: ModuleType | None, name: str | None = None) -> str:
     """Upload a finished run, and return the id that --evaluate and `policy.load` take, with its revision."""
     repository = _repository(settings, name)
-    content = model_card.files(folder, repository, script)
+    content = model_card.files(folder, repository, script, settings.hf_publish)
     with talking(f"cannot upload to {repository}") as api:
         from huggingface_hub import CommitOperationAdd, CommitOperationDelete
 
-        api.create_repo(repository, private=settings.hf_private, exist_ok=True)
+        api.create_repo(repository, private=not settings.uploads_in_public, exist_ok=True)
         present = api.list_repo_files(repository)
         ours = [file for pattern in _REPLACED for file in fnmatch.filter(present, pattern)]
         deletions = [CommitOperationDelete(file) for file in ours if file not in content]
@@ -51,7 +52,8 @@ def send(folder: Path, settings: Settings, script: ModuleType | None, name: str 
 
 
 def require_possible(args: object) -> None:
-    """Check the token and the repository's name."""
+    """Check the token, the repository's name, and the names in --hf-publish."""
+    model_card.asked_for(Settings.of(args).hf_publish, vars(args))
     _repository(Settings.of(args))
 
 

@@ -12,8 +12,20 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import yaml
+
 TOKENS = {"writer": "write", "reader": "read"}
 USER, ORGANISATION = "user", "lab"
+DATASET_ID = re.compile(r"(?:[\w-]+/)?[\w.-]+", re.ASCII)
+
+
+def faults_of(card):
+    """What the Hub refuses in a README's header."""
+    header = yaml.safe_load(card.split("---\n")[1]) if card.startswith("---\n") else {}
+    for model in header.get("model-index", []):
+        for result in model["results"]:
+            if not DATASET_ID.fullmatch(result["dataset"]["type"]):
+                yield {"message": '"dataset.type" fails to match the required pattern'}
 
 
 class Repository:
@@ -54,10 +66,13 @@ class Handler(BaseHTTPRequestHandler):
             auth = {"accessToken": {"role": role}}
             return self.answer({"name": USER, "orgs": [{"name": ORGANISATION}], "auth": auth})
         if path == "/api/validate-yaml":
-            return self.answer({})
+            errors = list(faults_of(json.loads(body)["content"]))
+            return self.answer({"errors": errors}, 400 if errors else 200)
         if path == "/api/repos/create":
             asked = json.loads(body)
             name = f"{asked['organization']}/{asked['name']}"
+            if asked["organization"] not in (USER, ORGANISATION):
+                return self.refuse(403, "Forbidden")
             status = 409 if name in repositories else 200
             repositories.setdefault(name, Repository(asked.get("private") or asked.get("visibility") == "private"))
             return self.answer({"url": f"{self.server.url}/{name}"}, status)
@@ -94,6 +109,8 @@ class Handler(BaseHTTPRequestHandler):
                     files[change["value"]["path"]] = base64.b64decode(change["value"]["content"])
                 elif change["key"] == "deletedFile":
                     del files[change["value"]["path"]]
+            if any(faults_of(files.get("README.md", b"").decode())):
+                return self.refuse(400, "BadRequest")
             repository.commit(files)
             url = f"{self.server.url}/{name}/commit/{repository.head}"
             return self.answer({"commitUrl": url, "commitOid": repository.head})

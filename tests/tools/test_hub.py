@@ -4,19 +4,21 @@ import dataclasses
 import json
 import shlex
 import shutil
+from pathlib import Path
 
 import hub_server
 import numpy as np
 import pytest
 import yaml
 from helpers import evaluate, only_run, python, read_json, scalars, train
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import HfApi, ModelCard, constants
 from scripts import TINY, launcher, load
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils import policy
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.hub import __main__ as hub
+from cleanrl_utils.storage import withholding
 from cleanrl_utils.training import model_card
 
 PENDULUM = "--env-id Pendulum-v1 --max-episode-steps 10"
@@ -54,7 +56,7 @@ def test_a_run_goes_up_after_training_and_plays_from_there(server, tmp_path):
     runs = tmp_path / "secret-place"
     flags = f"--env-id dm_control/cartpole-balance-v0 --max-episode-steps 5 --export-onnx --init-from {runs}/first"
     shutil.move(train(rpo, runs, flags.split(" --export")[0]), runs / "first")
-    folder = train(rpo, runs, f"{flags} --upload-model --hf-entity lab --hf-private --wandb-entity secret-team")
+    folder = train(rpo, runs, f"{flags} --upload-model --hf-entity lab --wandb-entity secret-team")
     name = "lab/dm_control-cartpole-balance-v0-rpo_continuous_action-seed1"
     repository = server.repositories[name]
     (log,) = folder.glob("events.*")
@@ -81,7 +83,7 @@ def test_a_revision_keeps_its_policy_and_a_new_upload_drops_the_old_video(server
     (first / "videos/step-96.mp4").write_bytes(b"film")
     pinned = upload(first)
     repository = server.repositories[f"user/{NAME}"]
-    assert not repository.private and repository.files["replay.mp4"] == b"film"
+    assert repository.private and repository.files["replay.mp4"] == b"film"
     assert b"replay.mp4" in repository.files["README.md"]
     second = train(rpo, tmp_path / "runs", f"{PENDULUM} --learning-rate 0.1")
     upload(second)
@@ -112,7 +114,8 @@ def test_the_commands_upload_and_play_a_run(server, finished, tmp_path):
         ("writer", "--exp-name a--b", "--exp-name"),
         ("writer", f"--exp-name {'a' * 90}", "--exp-name"),
         ("writer", "--no-save-model", "--save-model"),
-        ("writer", "--hf-private", "is public"),
+        ("writer", "", "is public; add --hf-public"),
+        ("writer", "--hf-public --hf-publish gama", "--hf-publish gama"),
     ],
 )
 def test_what_would_fail_is_refused_before_training(token, flags, message, server, tmp_path, monkeypatch):
@@ -131,6 +134,56 @@ def test_a_failed_upload_keeps_the_run_and_the_retry_stays_private(server, tmp_p
     server.repositories.clear()
     hub.main(shlex.split(str(failure.value).rpartition("cleanrl_utils.hub")[2]))
     assert server.repositories[f"lab/{NAME}"].private and "policy.npz" in server.repositories[f"lab/{NAME}"].files
+
+
+def test_a_run_is_public_only_if_this_user_asks(server, tmp_path):
+    folder = train(rpo, tmp_path / "runs", f"{PENDULUM} --upload-model --hf-public --hf-entity lab")
+    assert not server.repositories[f"lab/{NAME}"].private
+    upload(shutil.copytree(folder, tmp_path / "copy"))
+    assert server.repositories[f"user/{NAME}"].private
+
+
+SECRETS = {"api_key": 271828182, "db": "postgres://me:hunter2@db/x", "maps": ["data/ada/a.xml"], "word": "sesame"}
+
+
+def test_secrets_stay_here_unless_they_are_named(server, finished, tmp_path):
+    folder = shutil.copytree(finished, tmp_path / "run")
+    config = read_json(folder / "config.json") | {"not_envpool": "db is postgres://me:hunter2@db/x"}
+    config["args"] |= {"env_kwargs": SECRETS | {"g": 3.0}, "licence": "swordfish"}
+    (folder / "config.json").write_text(json.dumps(config))
+    upload(folder)
+    files = server.repositories[f"user/{NAME}"].files
+    for secret in (b"271828182", b"hunter2", b"/ada/", b"sesame", b"swordfish"):
+        assert [name for name, content in files.items() if secret in content] == []
+    assert json.loads(files["config.json"])["args"]["env_kwargs"] == {"g": 3.0}
+    hub.main([str(folder), "--hf-publish", "word", "licence"])
+    published = json.loads(server.repositories[f"user/{NAME}"].files["config.json"])["args"]
+    assert published["env_kwargs"] == {"g": 3.0, "word": "sesame"}
+    assert published["licence"] == "swordfish"
+
+
+def test_a_run_is_not_scored_without_the_values_that_were_withheld(tmp_path):
+    flags = "--env-id FrozenLake-v1 --env-backend gymnasium --env-kwargs map_name=8x8"
+    folder = launcher("ppo").train(tmp_path / "runs", flags)
+    with pytest.raises(UserError, match=r"add --env-kwargs map_name=\.\.\."):
+        evaluate(load("ppo"), run := upload(folder))
+    assert evaluate(load("ppo"), run, "--env-kwargs map_name=8x8") == evaluate(load("ppo"), folder)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_no_stock_value_is_withheld(name):
+    script = load(name)
+    public = model_card._STOCK_TEXTS | withholding.texts_in(Path(script.__file__).read_bytes())
+    for words in ([], ["--preset", "fast"]):
+        flags = {key: x for key, x in vars(script.parse_args(words)).items() if key not in model_card._PRIVATE}
+        assert withholding.split(flags, public, ())[1] == []
+
+
+def test_the_double_refuses_a_dataset_id_as_the_hub_does(server):
+    server.repositories["user/x"] = hub_server.Repository(private=True)
+    card = b"---\nmodel-index:\n- results:\n  - dataset: {type: 'my_envs:X-v0'}\n---\n"
+    with pytest.raises(ValueError, match="required pattern"):
+        HfApi().upload_file(path_or_fileobj=card, path_in_repo="README.md", repo_id="user/x")
 
 
 def test_an_unfinished_run_stays_here(server, tmp_path):
@@ -168,11 +221,11 @@ def test_users_text_stays_text_on_the_card(finished, tmp_path):
     config = read_json(folder / "config.json")
     config["args"] |= {"env_id": "<b>x</b>: [a](b)", "env_kwargs": {"map": "``` $(ls)", "xml": "/home/me/robot.xml"}}
     (folder / "config.json").write_text(json.dumps(config))
-    card = model_card.files(folder, "user/x", rpo)["README.md"].decode()
+    card = model_card.files(folder, "user/x", rpo, ["map"])["README.md"].decode()
     assert yaml.safe_load(card.split("---\n")[1])["tags"][0] == "<b>x</b>: [a](b)"
     assert r"# rpo on \<b\>x\</b\>: \[a\](b)" in card
     command = card.split("````bash\n")[1].split("\n````")[0]
-    assert rpo.parse_args(shlex.split(command)[2:]).env_kwargs == {"map": "``` $(ls)", "xml": "robot.xml"}
+    assert rpo.parse_args(shlex.split(command)[2:]).env_kwargs == {"map": "``` $(ls)"}
 
 
 @pytest.mark.parametrize("name", TINY)

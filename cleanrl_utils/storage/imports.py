@@ -1,0 +1,79 @@
+"""Which files an import would run, found without running any of them."""
+
+import ast
+import importlib.util
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+_LIBRARIES = Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]
+_ENTRY_POINT = re.compile(r"([\w.]+):[\w./-]+")  # "my_envs.maze:Maze", or an env id
+
+
+def specs(module: str, beside: Path | None = None) -> list[ModuleSpec]:
+    """Of its packages from the outermost on, and then of the module, as far as they exist."""
+    top, *inner = module.split(".")
+    spec = PathFinder.find_spec(top, [*([str(beside)] if beside else []), *sys.path, os.getcwd()])
+    if spec is None or not spec.has_location:
+        with suppress(ImportError, ValueError):  # an editable install has a finder of its own
+            installed = importlib.util.find_spec(top)
+            spec = installed if installed and installed.has_location else spec
+    found = []
+    while spec:
+        found.append(spec)
+        places = list(spec.submodule_search_locations or ())
+        spec = PathFinder.find_spec(inner.pop(0), places) if inner else None
+    return found
+
+
+def files(module: str, beside: Path | None = None) -> list[Path]:
+    return [Path(str(spec.origin)).resolve() for spec in specs(module, beside) if spec.has_location]
+
+
+def _is_users(path: Path) -> bool:
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, _LIBRARIES))
+    return not is_installed
+
+
+def _named_by(path: Path, beside: Path | None) -> Iterator[Path]:
+    """The files that this one imports, anywhere in it, or names in an entry point."""
+    try:
+        tree = ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=names):
+                yield from (file for name in names for file in files(name.name, beside))
+            case ast.ImportFrom(module=module, names=names, level=level) if level < len(path.parts):
+                package = path.parents[level - 1] if level else None
+                for name in names:
+                    dotted = ".".join(filter(None, [package and package.name, module, name.name]))
+                    yield from files(dotted, package.parent if package else beside)
+            case ast.Call(func=function, args=[ast.Constant(value=str(module)), *_]):
+                if ast.unparse(function).endswith(("import_module", "__import__")):
+                    yield from files(module, beside)
+            case ast.Constant(value=str(text)) if entry := _ENTRY_POINT.fullmatch(text):
+                yield from files(entry[1], beside)
+
+
+def users_files(first: Iterable[Path], beside: Path | None = None) -> set[Path]:
+    """These, and all of the user's own that they lead to. `beside` is the script's folder."""
+    found = set(first)
+    waiting = list(found)
+    while waiting:
+        new = set(filter(_is_users, _named_by(waiting.pop(), beside))) - found
+        found |= new
+        waiting += new
+    return found
+
+
+def of_env(env_id: str, beside: Path | None = None) -> set[Path]:
+    """The user's own files behind an id such as `my_envs:Maze-v0`."""
+    module, colon, _ = env_id.partition(":")
+    return users_files(filter(_is_users, files(module, beside)), beside) if colon else set()
