@@ -1,9 +1,12 @@
 """Failures that a user can fix, reported as one short message."""
 
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+_ALLOCATORS = re.compile(r"can't allocate memory|out of memory|std::bad_alloc", re.I)  # torch's and XLA's words
 
 
 class UserError(Exception):
@@ -18,6 +21,10 @@ def require(condition: object, message: str) -> None:
     """Stop with `message`, and no traceback, unless `condition` holds."""
     if not condition:
         raise UserError(message)
+
+
+def is_out_of_memory(error: object) -> bool:
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(_ALLOCATORS.search(str(error))))
 
 
 def install_hint(extra: str) -> str:
@@ -42,10 +49,15 @@ def importing(extra: str) -> Iterator[None]:
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """Exit without a traceback on a UserError or Ctrl-C. Anything else is a bug, and keeps its traceback."""
+    """Exit without a traceback on a UserError, Ctrl-C or a lack of memory. A bug keeps its traceback."""
     try:
         yield
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        asked = "".join(f" on asking for {size}" for size in re.findall(r"[\d.]+ ?(?:bytes|[KMGT]iB)", str(error))[:1])
+        sys.exit(f"error: memory ran out{asked}; lower the networks' width, the batch, --num-envs or --buffer-size")

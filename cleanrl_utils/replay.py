@@ -9,12 +9,14 @@ import numpy as np
 
 from cleanrl_utils import machine
 
+_PIECE_BYTES = 2**24
+
 
 class Ring:
     """Named float32 columns of `size` rows, and boolean ones for `flags`. On a torch `device` they are tensors."""
 
     IN_STATE_DICT = ("written", "refill", "columns")  # a subclass's further attributes are saved beside those
-    largest_saved = 2e9  # bytes; a larger buffer is saved only with --save-replay
+    largest_saved = 2e9  # bytes; a fuller buffer is saved only on stopping and at the end, or with --save-replay
 
     def __init__(
         self, size: int, shapes: dict[str, tuple[int, ...]], device: Any = None, flags: tuple[str, ...] = ()
@@ -38,6 +40,10 @@ class Ring:
     def __len__(self) -> int:
         return min(self.written, self.size)
 
+    @property
+    def filled_bytes(self) -> int:
+        return self.bytes * len(self) // self.size
+
     def add(self, **row: Any) -> None:
         """Write one row, over the oldest once the ring is full."""
         for name, column in self.columns.items():
@@ -45,22 +51,29 @@ class Ring:
         self.written += 1
 
     def state_dict(self, rows: bool = True) -> dict[str, Any]:
-        """The filled rows come in pieces, so that restoring them does not hold the buffer twice."""
+        """The filled rows come in pieces, so that saving or restoring them does not hold the buffer twice."""
         if not rows:
             return {"written": 0, "refill": max(self.refill, len(self)), "pieces": {}}
-        ends = np.linspace(0, len(self), 17).astype(int).tolist()
-        pieces = {name: [x[ends[i] : ends[i + 1]] for i in range(16)] for name, x in self.columns.items()}
+        pieces = {}
+        for name, column in self.columns.items():
+            stride = max(1, _PIECE_BYTES // max(1, column[:1].nbytes))
+            pieces[name] = [column[i : min(i + stride, len(self))] for i in range(0, max(1, len(self)), stride)]
         return {"written": self.written, "refill": self.refill, "pieces": pieces}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.written = state["written"]
         self.refill = state.get("refill", 0)
-        for name, column in self.columns.items() if self.written else ():
-            end = len(self)
-            while pieces := state["pieces"][name]:
-                piece = pieces.pop()
-                column[end - len(piece) : end] = piece if isinstance(column, np.ndarray) else _tensor(piece)
-                end -= len(piece)
+        if not self.written:
+            return
+        for name, column in self.columns.items():
+            saved = 0
+            for piece in state["pieces"][name]:
+                rows = piece if hasattr(piece, "detach") else np.asarray(piece)
+                place = column[saved : saved + len(rows)]
+                place[:] = rows[: len(place)] if isinstance(column, np.ndarray) else _tensor(rows[: len(place)])
+                saved += len(rows)
+        if saved != len(self):  # it had wrapped, and now has another size: only the saved rows may be drawn
+            self.written = min(saved, self.size)
 
 
 def stacked(columns: Mapping[str, list[Any]]) -> dict[str, Any]:

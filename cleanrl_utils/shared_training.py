@@ -3,16 +3,18 @@
 import os
 import time
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from cleanrl_utils import distributed
+from cleanrl_utils import distributed, storage
 from cleanrl_utils.compiling import trees
 from cleanrl_utils.errors import require
 from cleanrl_utils.evaluation import Scores
+from cleanrl_utils.replay import Ring
 from cleanrl_utils.storage import capturing, run_folder
 from cleanrl_utils.training import Run, warm_start
 
@@ -83,9 +85,24 @@ class SharedRun(Run):
         return distributed.gather(self.episodes.take())
 
     def store(self, checkpoint: dict[str, Any], policy: dict[str, Any]) -> None:
-        parts = distributed.gather(_on_host(checkpoint | {"modules": None}) if distributed.rank() else None)
+        """The others' replay rows reach the first process piece by piece, as it writes them."""
         if self.opened:
+            parts = distributed.gather(None)
             self.opened.save(self.step, checkpoint | {"other_processes": parts[1:]}, policy)
+            return
+        rings = {name: x for name, x in checkpoint.items() if isinstance(self.state.get(name), Ring)}
+        distributed.gather(_on_host(checkpoint | {"modules": None} | trees.map_tensors(_awaited, rings)))
+        for piece in trees.tensors(rings):
+            torch.distributed.send(piece.cpu().contiguous(), 0)
+
+
+def _awaited(piece: torch.Tensor) -> Any:
+    return storage.Deferred(partial(_received, distributed.rank(), piece.shape, piece.dtype), is_tensor=True)
+
+
+def _received(rank: int, shape: torch.Size, dtype: torch.dtype) -> np.ndarray:
+    torch.distributed.recv(piece := torch.empty(shape, dtype=dtype), rank)
+    return piece.numpy()
 
 
 def _on_host(tree: Any) -> Any:

@@ -11,7 +11,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
@@ -19,7 +19,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from cleanrl_utils import machine
-from cleanrl_utils.compiling import trees
+from cleanrl_utils.compiling import cache, trees
 from cleanrl_utils.compiling.backward import BackwardPasses
 from cleanrl_utils.machine import console
 
@@ -93,10 +93,7 @@ def compiled(graph: bool = True, small: bool = False) -> Callable[[Callable[P, R
 @functools.cache
 def _internals() -> ModuleType | None:
     """Load torch's compiler, with its cache where it lasts. A user's variables always win."""
-    cache = machine.cache_dir("torch")
-    with suppress(OSError):  # with a read-only home, torch falls back on the temporary folder
-        cache.mkdir(parents=True, exist_ok=True)
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    cache.prepare()
     if sys.platform == "linux" and platform.machine() == "x86_64":
         os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # spares a trial build, which any g++ for torch passes
     try:

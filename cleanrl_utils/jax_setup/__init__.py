@@ -26,8 +26,9 @@ def configure(cuda: bool, **settings: Any) -> None:
     if not cuda:
         settings["jax_platforms"] = "cpu"
     with suppress(OSError):
-        machine.cache_dir("jax").mkdir(parents=True, exist_ok=True)
-        settings["jax_compilation_cache_dir"] = str(machine.cache_dir("jax"))
+        cache = machine.cache_dir("jax") / processor.kind()
+        cache.mkdir(parents=True, exist_ok=True)
+        settings["jax_compilation_cache_dir"] = str(cache)
         settings["jax_compilation_cache_max_size"] = 4 << 30  # with a limit, JAX locks the cache while it writes
     for name, value in settings.items():
         if name.upper() not in os.environ:

@@ -69,11 +69,14 @@ def _keep_freed_memory() -> None:
 
 
 def _job_memory(root: Path = Path("/")) -> Iterator[int]:
-    """The limits that Slurm or a container has set, in bytes."""
+    """The limits that Slurm, ulimit or a container has set, in bytes."""
     if megabytes := int(os.environ.get("SLURM_MEM_PER_NODE", 0)):
         yield megabytes << 20
     if megabytes := int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * int(os.environ.get("SLURM_CPUS_ON_NODE", 0)):
         yield megabytes << 20
+    for name in ("RLIMIT_AS", "RLIMIT_DATA") if sys.platform == "linux" else ():
+        if (limit := psutil.Process().rlimit(getattr(psutil, name))[0]) != psutil.RLIM_INFINITY:
+            yield limit
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         group = Path(line.split(":", 2)[2].lstrip("/"))

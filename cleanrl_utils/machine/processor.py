@@ -1,6 +1,7 @@
 """What this machine's processor is, and which matrix products suit it."""
 
 import functools
+import hashlib
 import os
 import platform
 import sys
@@ -50,6 +51,12 @@ def prefers_onednn() -> bool:
         amd = _facts().get("vendor_id") == "AuthenticAMD"
         return amd and int(_facts()["cpu family"]) >= 26 and "avx512f" in _flags()
     return choice == "onednn"
+
+
+def kind() -> str:
+    """A folder's name for code that is built for this processor, since a cluster's nodes share their home."""
+    model = [_facts().get(key) for key in ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")]
+    return f"{platform.machine()}-{hashlib.sha256(repr([model, sorted(_flags())]).encode()).hexdigest()[:12]}"
 
 
 def name() -> str:

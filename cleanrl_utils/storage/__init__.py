@@ -3,17 +3,38 @@
 import functools
 import json
 import os
+import shutil
 import sys
 import zipfile
 from collections import deque, namedtuple
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from cleanrl_utils.errors import UserError, require
+
+DISK_REMEDY = "check the disk's space and permissions"
+
+
+@dataclass
+class Deferred:
+    """An array that is fetched only when it is needed, so that many of them are never in memory together."""
+
+    fetch: Callable[[], np.ndarray]
+    is_tensor: bool = False
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return self.fetch()
+
+
+def free_bytes(folder: Path) -> int:
+    """On the disk where this folder is, or will be."""
+    nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    return shutil.disk_usage(nearest).free
 
 
 @contextmanager
@@ -27,7 +48,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise UserError(f"cannot write {path} ({error.strerror}); check the disk's space and permissions") from None
+        raise UserError(f"cannot write {path} ({error.strerror}); {DISK_REMEDY}") from None
     finally:
         partial.unlink(missing_ok=True)
 
@@ -57,15 +78,23 @@ def _outline(value: Any, arrays: dict[str, Any]) -> Any:
         return value
     if isinstance(value, np.generic) and value.dtype.kind in "biuf":
         return {"__number__": value.item(), "dtype": value.dtype.name}
-    name, is_tensor = str(len(arrays)), hasattr(value, "detach")
-    if is_tensor and str(value.dtype) == "torch.bfloat16":  # NumPy has no such type
-        value = value.float()
-    arrays[name] = np.asarray(value.detach().cpu() if is_tensor else value)
+    name = str(len(arrays))
+    if hasattr(value, "detach"):
+        value = Deferred(functools.partial(_on_host, value), is_tensor=True)
+    if isinstance(value, Deferred):
+        arrays[name] = value
+        return {"__array__": name, "tensor": value.is_tensor}
+    arrays[name] = np.asarray(value)
     require(
         arrays[name].dtype != object,
         f"a {type(value).__name__} cannot be saved: give it a state_dict of numbers, text, arrays, lists and dicts",
     )
-    return {"__array__": name, "tensor": is_tensor}
+    return {"__array__": name, "tensor": False}
+
+
+def _on_host(tensor: Any) -> np.ndarray:
+    is_unknown_to_numpy = str(tensor.dtype) == "torch.bfloat16"
+    return np.asarray((tensor.float() if is_unknown_to_numpy else tensor).detach().cpu())
 
 
 @functools.cache
@@ -109,16 +138,34 @@ def save_tree(path: Path, tree: dict[str, Any]) -> None:
         np.savez(file, allow_pickle=False, tree=outline, **arrays)
 
 
-def load_tree(path: Path, without: str | None = None, exact: bool = False) -> dict[str, Any]:
-    """The inverse of `save_tree`, less one top-level key. Checksums reveal damage.
-
-    Tensors come back as NumPy arrays and tuples as lists, unless `exact` is set.
-    """
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            outline = dict(json.loads(arrays["tree"].tobytes()))
-            return dict(_filled({key: item for key, item in outline.items() if key != without}, arrays, exact))
+        yield
     except FileNotFoundError:
         raise UserError(f"{path} is missing; a run started with --no-save-model cannot be reopened") from None
     except (OSError, EOFError, ValueError, TypeError, KeyError, RuntimeError, zipfile.BadZipFile):
         raise UserError(f"{path} is damaged or was not written by a run; restore it or start a new run") from None
+
+
+def load_tree(path: Path, without: str | None = None, exact: bool = False, deferring: bool = False) -> dict[str, Any]:
+    """The inverse of `save_tree`, less one top-level key. Checksums reveal damage.
+
+    Tensors come back as NumPy arrays and tuples as lists, unless `exact` is set. With `deferring`, the pieces of a
+    replay buffer are `Deferred`, and the file stays open while they last.
+    """
+
+    def fetch(name: str) -> np.ndarray:
+        with _reading(path):
+            return np.asarray(arrays[name])
+
+    def deferred(entry: dict[str, Any]) -> dict[str, Any]:
+        if "written" in entry and isinstance(entry.get("pieces"), dict):
+            for pieces in entry["pieces"].values():
+                pieces[:] = [Deferred(functools.partial(fetch, piece["__array__"])) for piece in pieces]
+        return entry
+
+    with _reading(path):
+        arrays = np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False)
+        outline = dict(json.loads(arrays["tree"].tobytes(), object_hook=deferred if deferring else None))
+        return dict(_filled({key: item for key, item in outline.items() if key != without}, arrays, exact))

@@ -36,8 +36,8 @@ def find(runs_dir: Path, run_key: str | None) -> Path | None:
 
 
 def read(folder: Path, name: str, without: str | None = None, exact: bool = False) -> dict[str, Any]:
-    """The run's "checkpoint" or "policy", as `storage.load_tree` gives it."""
-    saved = storage.load_tree(folder / f"{name}.npz", without, exact)
+    """The run's "checkpoint" or "policy", as `storage.load_tree` gives it. Replay rows are read as they are used."""
+    saved = storage.load_tree(folder / f"{name}.npz", without, exact, True)
     require(
         saved.get("run_id") == read_config(folder, "run")["run_id"],
         f"{folder / name}.npz belongs to another run; restore this run's own, or start a new run",

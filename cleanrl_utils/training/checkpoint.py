@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cleanrl_utils import evaluation
+from cleanrl_utils import evaluation, storage
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.storage import capturing
@@ -52,6 +53,17 @@ class Checkpoint:
             remedy = "keep its state in numbers or arrays, or give its holder state_dict and load_state_dict"
             raise UserError(f"the state's {what} cannot be saved; {remedy}")
 
+    def require_room(self, folder: Path, copies: int, save_replay: bool) -> None:
+        """For the full replay buffers, beside the checkpoint that they replace. `folder` may already hold one."""
+        rings = [value for value in self.state.values() if isinstance(value, Ring)]
+        full = sum(ring.bytes * copies for ring in rings)
+        replaced = full if save_replay else sum(min(ring.bytes * copies, ring.largest_saved) for ring in rings)
+        there = sum(path.stat().st_size for path in folder.glob("checkpoint.npz"))
+        needed = full + max(0, replaced - there)
+        free = storage.free_bytes(folder)
+        sizes = f"the replay buffer's checkpoints need {needed / 1e9:,.1f} GB and {folder} has {free / 1e9:,.1f}"
+        require(needed <= free, f"{sizes}; check the disk's space, lower --buffer-size, or give --no-save-model")
+
     def weights(self) -> dict[str, Any]:
         """The arrays of the state's "modules"."""
         self.variables.follow()
@@ -73,7 +85,7 @@ class Checkpoint:
         saved: dict[str, Any] = {"run": {"attributes": attributes}}
         for name, value in self.entries().items():
             if isinstance(value, Ring):
-                saved[name] = value.state_dict(rows=save_replay or value.bytes * copies <= value.largest_saved)
+                saved[name] = value.state_dict(rows=save_replay or value.filled_bytes * copies <= value.largest_saved)
             else:
                 saved[name] = capturing.capture(value)
         policy = self.variables.policy

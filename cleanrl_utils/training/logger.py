@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from cleanrl_utils.errors import UserError
-from cleanrl_utils.storage import withholding
+from cleanrl_utils.storage import DISK_REMEDY, withholding
 
 SECONDS_BETWEEN_LINES = 30  # when the output is a file, not a terminal
 
@@ -97,8 +97,7 @@ class Logger:
         try:
             yield
         except OSError as error:
-            remedy = "check the disk's space and permissions"
-            raise UserError(f"cannot write {self.path} ({error.strerror}); {remedy}") from None
+            raise UserError(f"cannot write {self.path} ({error.strerror}); {DISK_REMEDY}") from None
 
     def _write(self, step: int, **content: Any) -> None:
         with self._writing():

@@ -14,7 +14,7 @@ from typing import Any, Self
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from cleanrl_utils import evaluation, machine
-from cleanrl_utils.errors import EnvError, require
+from cleanrl_utils.errors import EnvError, is_out_of_memory, require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.storage import capturing, provenance, run_folder, run_spaces, walking
@@ -41,7 +41,7 @@ def iterate(runs: Sequence["Run"], checkpoint_interval: int) -> Iterator[float]:
         for run in reversed(runs):
             run.end_iteration(checkpoint_interval, show=run is first)
     for run in reversed(runs):
-        run.save()
+        run.save(last=True)
     if first.step < first.total:
         raise _Stopped
 
@@ -95,6 +95,7 @@ class Run:
         self._shown = math.inf  # when the progress bar last moved; it appears with the first metrics
         self._scores: evaluation.Scores | None = None
         self._has_begun = False
+        self._iterations = 0  # that have ended in this process
         self._simulator_thread: Any = None
 
     # What a script calls
@@ -167,22 +168,22 @@ class Run:
         """Yield until a buffer that the checkpoint left out is as full as it was. These steps are not counted."""
         if len(buffer) < buffer.refill:
             self.begin()
-            unsaved = "The replay buffer was not saved (see --save-replay)"
+            unsaved = "The last checkpoint has no replay buffer (see --save-replay)"
             print(f"{unsaved}: refilling it with {buffer.refill} uncounted steps.")
             self.counting = False
             while len(buffer) < min(buffer.refill, buffer.size) and not self.is_stopping():
                 yield
             self.counting = True
 
-    def save(self) -> None:
-        """Write the checkpoint and the policy now."""
+    def save(self, last: bool = False) -> None:
+        """Write the checkpoint and the policy now. The `last` one has the replay buffer, however large."""
         if self.opened:
             self.opened.saving = self.settings.save_model
         self._flush()
         if self.settings.save_model:
             flags = {name: x for name, x in vars(self.args).items() if walking.is_data(x)}
             changed = {name: x for name, x in flags.items() if repr(x) != repr(self._first_flags.get(name))}
-            saved, policy = self.checkpoint.capture(self.processes, self.settings.save_replay)
+            saved, policy = self.checkpoint.capture(self.processes, last or self.settings.save_replay)
             saved["run"] |= capturing.capture(self._own) | {"flags": changed}
             self.store(saved, policy)
 
@@ -210,6 +211,8 @@ class Run:
                 evaluation.refuse_normalising(self.envs)
             if settings.save_model:
                 self.checkpoint.require_savable()
+                place = Path(settings.resume or settings.runs_dir)
+                self.checkpoint.require_room(place, self.processes, settings.save_replay)
             if settings.init_from and not settings.resume:
                 from cleanrl_utils.training import warm_start
 
@@ -237,9 +240,8 @@ class Run:
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> bool:
-        env_failed = isinstance(error, Exception) and self.envs and getattr(self.envs.unwrapped, "failed", False)
-        if env_failed and self.opened and self.processes == 1:  # other processes would not join in saving
-            self.stack.callback(self._after_env_failure, error)  # it runs first, while the folder is still open
+        if isinstance(error, EnvError) or is_out_of_memory(error):
+            self.stack.callback(self._leave_no_empty_run)  # it runs first, while the folder is still locked
         handled = bool(self.stack.__exit__(kind, error, traceback)) or kind is _Stopped
         if self.opened and self.settings.upload_model and (self.folder / "result.json").exists():
             from cleanrl_utils.training import upload
@@ -247,14 +249,9 @@ class Run:
             upload.upload_finished(self.folder, self.args)
         return handled
 
-    def _after_env_failure(self, error: Exception) -> None:
-        """The learner is sound, so save it. An env that was unusable from its first step leaves no folder."""
-        if isinstance(error, EnvError) and not self.step and not self.settings.resume:
+    def _leave_no_empty_run(self) -> None:
+        if self.opened and not self._iterations and not self.settings.resume:
             shutil.rmtree(self.folder)
-        elif not self.checkpoint.nonfinite_weights() - self._unbounded:
-            self.episodes.waiting.clear()
-            self.step = self.began
-            self.save()
 
     def _restore(self, source: str) -> None:
         from cleanrl_utils.training import older_formats
@@ -304,6 +301,7 @@ class Run:
         require(self.step > self.began, "an iteration took no step: call run.record(info) after each envs.step")
         remedy = "under --resume the script must do that again, before the run or in its loop"
         self.checkpoint.attributes.require_swaps(remedy)
+        self._iterations += 1
         if self.due(checkpoint_interval):
             self.save()
         if show and self.opened and (time.monotonic() - self._shown > 0.1 or self.step >= self.total):

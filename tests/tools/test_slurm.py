@@ -42,7 +42,7 @@ def test_each_array_task_gets_its_words_and_key():
     script = written(*CPU, "--slurm-total-cpus", "3", "--command", shlex.join(command), "--env-ids", *env_ids)
     assert "--array=0-5\n" in script.read_text() and Path("slurm/logs").is_dir()
     for task, (env_id, seed) in enumerate((env_id, seed) for env_id in env_ids for seed in (1, 2, 3)):
-        line = f'srun() {{ "$@"; }}; SLURM_ARRAY_TASK_ID={task}; . {script}'  # a DOUBLE of srun
+        line = f'srun() {{ [ $1 = --cpus-per-task=3 ] && "${{@:2}}"; }}; SLURM_ARRAY_TASK_ID={task}; . {script}'  # a DOUBLE of srun
         seen = json.loads(subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout)
         assert seen == [jobs.Job(command, env_id, seed).key, command[-1], "--env-id", env_id, "--seed", str(seed)]
     assert not Path("hit").exists()
@@ -52,14 +52,14 @@ def test_a_sweep_has_an_array_for_each_setting():
     flags = ["--slurm-total-cpus", "1", "--command", "x", "--env-ids", "A", "--sweep", "gamma=0.9,0.8"]
     assert benchmark.main(["--no-auto-tag", *CPU, *flags]) == 0
     texts = [path.read_text() for path in Path("slurm").glob("*.slurm")]
-    assert sorted(text.splitlines()[-1].split()[2] for text in texts) == ["--gamma=0.8", "--gamma=0.9"]
+    assert sorted(text.splitlines()[-1].split()[3] for text in texts) == ["--gamma=0.8", "--gamma=0.9"]
     assert all("--array=0-2\n" in text for text in texts)
 
 
 def test_the_gpu_template():
     numbers = ["--slurm-gpus-per-task", "2", "--slurm-total-cpus", "10", "--slurm-nodes", "1"]
     text = written(*GPU, *numbers, "--command", "x", "--env-ids", "A").read_text()
-    assert "--cpus-per-gpu=3\n" in text and "#SBATCH --nodes=1\n" in text and "{{" not in text
+    assert text.count(" --cpus-per-task=10") == 2 and "#SBATCH --nodes=1\n" in text and "{{" not in text
     assert "--ntasks=1\n" in text and "--gpus-per-task=4\n" in text  # one copy of the run, with every GPU
 
 

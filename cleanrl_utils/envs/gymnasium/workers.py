@@ -2,6 +2,7 @@
 
 import faulthandler
 import multiprocessing.util
+import os
 import signal
 import sys
 import traceback
@@ -14,9 +15,22 @@ from typing import Any
 from cleanrl_utils.errors import UserError
 
 
+def _die_with_parent() -> None:
+    """The kernel kills this process when the parent's end of a pipe closes, even if an env holds Python's lock."""
+    if sys.platform == "linux" and (parent := multiprocessing.parent_process()):
+        import fcntl
+
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(parent.sentinel, fcntl.F_SETFL, os.O_ASYNC)
+        if not parent.is_alive():
+            sys.exit()
+
+
 def _serve(pipe: Any, build: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # the parent still needs us while it saves; we end with its pipe
         signal.signal(number, signal.SIG_IGN)
+    _die_with_parent()
     faulthandler.enable(sys.__stderr__ or 2)  # a crash in compiled code says where it happened
     member = None
     answer: tuple[Any, Exception | None]
