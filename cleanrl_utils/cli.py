@@ -5,8 +5,9 @@ import fnmatch
 import json
 import os
 import sys
+import time
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -14,10 +15,11 @@ from typing import Any, TypeVar
 
 import tyro
 
+from cleanrl_utils import machine, storage
 from cleanrl_utils.errors import require, short_errors
-from cleanrl_utils.flags import Alias, marks
+from cleanrl_utils.flags import Alias, Settings, marks
 from cleanrl_utils.machine import console
-from cleanrl_utils.storage import provenance, run_folder
+from cleanrl_utils.storage import code_version, provenance, run_folder
 
 T = TypeVar("T")
 Presets = Mapping[str, Mapping[str, Any]]  # name -> flag values; a later preset overrides an earlier one
@@ -89,6 +91,14 @@ def _aliases(cls: type) -> dict[str, str]:
     return {alias: name for alias, name in aliases.items() if alias not in types}
 
 
+def require_distinct(names: Iterable[str], aliases: Mapping[str, str], source: str) -> None:
+    """Refuse a flag together with another name for it, since only one of their values would count."""
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        first = seen.setdefault(aliases.get(name, name), name)
+        require(first == name, f"{source} names one flag twice, as {flag(first)} and {flag(name)}; leave one out")
+
+
 def known_flags(cls: type, recorded: Mapping[str, Any]) -> dict[str, Any]:
     """A run's flags under the names that `cls` has for them, without those that have since gone."""
     names = typing.get_type_hints(cls)
@@ -135,11 +145,14 @@ def parse_args(
     """A script's flags: the command line over the presets for a new run, or over the saved flags for an old one."""
     console.survive_closed_output()
     words = list(sys.argv[1:] if argv is None else argv)
-    args: Any = _resolved(cls, [word for word in words if word != "--print-flags"], algorithm, presets, description)
+    script = Path(sys._getframe(1).f_code.co_filename)
+    own_words = [word for word in words if word != "--print-flags"]
+    args: Any = _resolved(cls, own_words, script, algorithm, presets, description)
+    code = {} if args.evaluate else code_version.note(script, Settings.of(args).env_id)
     if "--print-flags" in words:
         args.check()
         aliases = {alias: name for alias, name in _aliases(cls).items() if name in vars(args)}
-        print(json.dumps({"flags": vars(args), "aliases": aliases}, default=str))
+        print(json.dumps({"flags": vars(args), "aliases": aliases, "script": script, "code": code}, default=str))
         sys.exit(0)
     return args
 
@@ -154,7 +167,12 @@ def local(run: str, copy_to: Path | None = None) -> str:
 
 
 def _resolved(
-    cls: type[T], argv: Sequence[str], algorithm: str, presets: Callable[[T], Presets], description: str | None
+    cls: type[T],
+    argv: Sequence[str],
+    script: Path,
+    algorithm: str,
+    presets: Callable[[T], Presets],
+    description: str | None,
 ) -> T:
     parsed, names = parse_flags(cls, [word for word in argv if word != WITHOUT_ENV], description)
     flags = dict(vars(parsed))
@@ -169,7 +187,7 @@ def _resolved(
         given["evaluate"] = local(flags["evaluate"], Path(flags["runs_dir"], "hub") if writes else None)
 
     folder = flags["resume"] or given.get("evaluate", flags["evaluate"])
-    if not folder and (found := run_folder.find(Path(flags["runs_dir"]), os.environ.get("CLEANRL_RUN_KEY"))):
+    if not folder and (found := _launched_earlier(Path(flags["runs_dir"]), script)):
         if (found / "result.json").exists():
             print(f"{found} is finished.")
             sys.exit(0)
@@ -211,6 +229,19 @@ def _resolved(
     for name in sorted((given.keys() & saved.keys()) - adjustable):
         require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")
     return cls(**saved | given)
+
+
+def _launched_earlier(runs_dir: Path, script: Path) -> Path | None:
+    """The run of this code that has the launcher's key. If an edit has been undone, it becomes the newest again."""
+    runs = run_folder.with_key(runs_dir, os.environ.get("CLEANRL_RUN_KEY"))
+    for folder, config in sorted(runs, key=lambda run: not (run[0] / "result.json").exists()):
+        if code_version.ran(folder, config, script, code_version.of(script, str(config["args"].get("env_id")))):
+            if folder != runs[0][0] and not machine.rank():
+                storage.write_json(folder / "config.json", config | {"launched": time.time()})
+            return folder
+    if runs:
+        print(f"{runs[0][0]} ran other code, so this is a new run.")
+    return None
 
 
 def _of_a_copied_run(folder: Path, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

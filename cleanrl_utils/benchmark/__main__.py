@@ -3,7 +3,7 @@
     python -m cleanrl_utils.benchmark --env-ids Hopper-v5 Ant-v5 --command "python my_idea.py" --workers 2
 
 Each run is `<command> --env-id <id> --seed <seed>`. The same command again skips the runs that finished and resumes
-those that were interrupted. A new tag in WANDB_TAGS, a new git tag or a new pull request starts them afresh.
+those that were interrupted. Edited code, a new tag in WANDB_TAGS or in git, or a new pull request starts them afresh.
 """
 
 import itertools
@@ -75,6 +75,7 @@ def _settings(sweep: list[str], command: tuple[str, ...]) -> list[tuple[str, ...
     """The words that each point of the grid adds to the command."""
     given = flag_grid.assignments(sweep, "--sweep")
     axes = {name: flag_grid.choices(name, text, "--sweep") for name, text in given.items()}
+    cli.require_distinct(axes, cli.ALIASES | dict(cli.SYNONYMS), "--sweep")
     both = sorted(axes.keys() & flag_grid.flags_in(command))
     require(not both, f"leave {' and '.join(map(cli.flag, both))} out of --command: --sweep sets it")
     require(math.prod(map(len, axes.values())) <= _MOST_SETTINGS, f"--sweep has over {_MOST_SETTINGS:,} combinations")

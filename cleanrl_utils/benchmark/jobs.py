@@ -1,5 +1,6 @@
 """The launcher's jobs, and running them on this machine's cores."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -21,7 +22,7 @@ from tqdm import tqdm
 
 from cleanrl_utils import machine, storage
 from cleanrl_utils.errors import UserError
-from cleanrl_utils.storage import run_folder
+from cleanrl_utils.storage import code_version, run_folder
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -102,20 +103,39 @@ def under_tags(planned: list[Job], tags: set[str], log_dir: Path) -> list[Job]:
     return keyed
 
 
-def _mark_finished(job: Job, log_dir: Path, tags: str) -> None:
+def _mark_finished(job: Job, log_dir: Path, tags: str, code: str) -> None:
     """Leave a mark beside the log. It names the job's run folder, if the program keeps one."""
     folder = run_folder.find(job.runs_dir, job.key)
-    if not folder:
-        with storage.replacing(job.log(log_dir).with_suffix(".tags")) as file:
-            file.write(os.fsencode(tags))
-    with storage.replacing(job.log(log_dir).with_suffix(".done")) as file:
-        file.write(os.fsencode(folder.resolve() if folder else ""))
+    records = {".done": str(folder.resolve())} if folder else {".tags": tags, ".code": code, ".done": ""}
+    for suffix, text in records.items():
+        with storage.replacing(job.log(log_dir).with_suffix(suffix)) as file:
+            file.write(os.fsencode(text))
 
 
-def _is_finished(job: Job, log_dir: Path) -> bool:
-    """Deleting the mark, or the run folder that it names, makes the job run again."""
-    mark = job.log(log_dir).with_suffix(".done")
-    return mark.exists() and (not mark.read_text() or Path(mark.read_text(), "result.json").exists())
+class _Sources:
+    """The code of the jobs as it is now, read once for all their seeds."""
+
+    def __init__(self) -> None:
+        self.of_script = functools.cache(code_version.of)
+        self.of_command = functools.cache(code_version.of_command)
+        self.scripts_in = functools.cache(code_version.scripts_in)
+
+    def have_finished(self, job: Job, log_dir: Path) -> bool:
+        """Deleting the mark, or the run folder that it names, makes the job run again. In doubt, the script decides."""
+        mark = job.log(log_dir).with_suffix(".done")
+        if not mark.exists():
+            return False
+        if not mark.read_text():
+            if (record := mark.with_suffix(".code")).exists():
+                return record.read_text() == self.of_command(job.command, job.env_id)
+            return code_version.command_is_older(job.command, job.env_id, mark)
+        folder = Path(mark.read_text())
+        with suppress(UserError):
+            config = run_folder.read_config(folder, "run")
+            for script in self.scripts_in(job.command):
+                if script.name == config["script"] and (folder / "result.json").exists():
+                    return code_version.ran(folder, config, script, self.of_script(script, job.env_id))
+        return False
 
 
 def share_cores(workers: int) -> list[list[int]]:
@@ -205,10 +225,12 @@ class Pool:
 def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]) -> int:
     """Run the jobs that have not finished, and return the launcher's exit status."""
     make_folder(log_dir, "choose another --log-dir")
-    waiting = deque(job for job in planned if not _is_finished(job, log_dir))
+    sources = _Sources()
+    waiting = deque(job for job in planned if not sources.have_finished(job, log_dir))
+    started_with: dict[Job, str] = {}
     finished = len(planned) - len(waiting)
     if finished:
-        print(f"Skipping {finished} finished runs. To run an edited script afresh, use a new --exp-name or WANDB_TAGS.")
+        print(f"Skipping {finished} finished runs of this code.")
     failures: list[str] = []
     with (
         Pool(min(workers, len(waiting)), log_dir, env) as pool,
@@ -216,7 +238,10 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
     ):
         while pool.running or (waiting and not pool.stops):
             while waiting and pool.free and not pool.stops:
-                pool.start(job := waiting.popleft())
+                job = waiting.popleft()
+                job.log(log_dir).with_suffix(".done").unlink(missing_ok=True)
+                started_with[job] = code_version.of_command(job.command, job.env_id)
+                pool.start(job)
                 bar.write(f"started {job}: {job.log(log_dir)}")
             time.sleep(0.1)
             for job in list(pool.running):
@@ -224,7 +249,7 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
                 if status is None or pool.stops:  # a program may exit with 0 when told to stop, so that proves nothing
                     continue
                 if status == 0:
-                    _mark_finished(job, log_dir, env.get("WANDB_TAGS", ""))
+                    _mark_finished(job, log_dir, env.get("WANDB_TAGS", ""), started_with[job])
                     finished += 1
                 else:
                     log = job.log(log_dir)
@@ -236,6 +261,8 @@ def run_all(planned: list[Job], workers: int, log_dir: Path, env: dict[str, str]
                 bar.set_postfix_str(f"{oldest}: {last_line(oldest.log(log_dir))}")
             sys.stdout.flush()
     print(f"{finished} of {len(planned)} runs finished." + (" The same command continues." if pool.stops else ""))
+    if len({(job.env_id, code) for job, code in started_with.items()}) > len({job.env_id for job in started_with}):
+        print("The code was edited on the way. The same command again repeats the runs from before the edit.")
     if failures:
         print(f"{len(failures)} failed:", *failures, sep="\n  ", file=sys.stderr)
     return 128 + pool.stops[0] if pool.stops else int(bool(failures))

@@ -21,7 +21,7 @@ import torch
 from cleanrl_utils import machine
 from cleanrl_utils.compiling import cache, trees
 from cleanrl_utils.compiling.backward import BackwardPasses
-from cleanrl_utils.machine import console
+from cleanrl_utils.machine import compile_clock, console
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -81,7 +81,7 @@ def compiled(graph: bool = True, small: bool = False) -> Callable[[Callable[P, R
                 return function(*inputs, **keywords)
             if function in _session.functions:
                 return _session.functions[function].run(inputs, keywords)
-            with console.compiling(function.__name__), machine.without_collection():
+            with console.compiling(function.__name__), compile_clock.running(), machine.without_collection():
                 _session.functions[function] = _Compiled(function, _session, graph, small)
                 return _session.functions[function].run(inputs, keywords)
 
@@ -139,7 +139,7 @@ class _Compiled:
         if not ready and not self.prepare_to_compile((inputs, keywords)):
             return self.run(inputs, keywords)
         try:
-            with self.internals.tracing(gradients=True):
+            with self.internals.tracing(gradients=True), nullcontext() if ready else compile_clock.running():
                 outputs = self.whole(inputs, keywords)
         except self.internals.REFUSALS as error:  # raised while tracing, so nothing has run
             if self.session.stopping():  # Ctrl-C also kills a compiler
@@ -185,8 +185,13 @@ class _Compiled:
             self.run = self.eagerly
         else:
             self.pieces = torch.compile(self.function, options=self.options)
-            self.run = self.in_pieces
+            self.run = self.first_in_pieces
         return outputs
+
+    def first_in_pieces(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        self.run = self.in_pieces
+        with compile_clock.running():
+            return self.run(inputs, keywords)
 
     def in_pieces(self, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         with self.internals.tracing(gradients=False) if self.internals else nullcontext(), paused():

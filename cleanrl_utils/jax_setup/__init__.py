@@ -16,7 +16,15 @@ from cleanrl_utils import machine
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.jax_setup.watch import Watch
-from cleanrl_utils.machine import console, processor
+from cleanrl_utils.machine import compile_clock, console, processor
+
+
+def _count_compiling(event: str, start_time: float, end_time: float, **details: str | int) -> None:
+    if event.startswith("/jax/core/compile/"):
+        compile_clock.add(start_time, end_time)
+
+
+jax.monitoring.register_event_time_span_listener(_count_compiling)
 
 
 def configure(cuda: bool, **settings: Any) -> None:

@@ -6,7 +6,7 @@ import sys
 
 from cleanrl_utils.errors import require, require_extra, short_errors
 from cleanrl_utils.machine import console
-from cleanrl_utils.rlops import aggregate, groups, local, remote, selection
+from cleanrl_utils.rlops import aggregate, groups, local, remote, selection, versions
 from cleanrl_utils.rlops.model import Comparison, Experiment
 from cleanrl_utils.rlops.options import Options, parse
 
@@ -26,10 +26,13 @@ def compare(options: Options, experiments: list[Experiment]) -> Comparison:
             ids |= own
         for x in experiments:
             x.env_ids = sorted(ids) or WANDB_ENV_IDS
+    grouped_by = [flag.replace("-", "_") for flag in itertools.chain(*options.group_by)]
     for x in experiments:
         x.candidates = remote.find_runs(x, options.offline) if x.project else on_disk
-    if options.group_by:
-        experiments = groups.split(experiments, list(itertools.chain(*options.group_by)))
+        if not options.mix_code:
+            versions.keep_newest(x, grouped_by, notes)
+    if grouped_by:
+        experiments = groups.split(experiments, grouped_by)
     return selection.select(experiments, options, notes)
 
 

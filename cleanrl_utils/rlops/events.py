@@ -10,7 +10,7 @@ import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from cleanrl_utils.rlops.model import Series
-from cleanrl_utils.storage.event_records import UnreadableError, records
+from cleanrl_utils.storage.event_records import COMPILE_TAG, UnreadableError, records
 
 SMALL_RECORD = 32  # bytes; a resume marker is smaller than this
 _OPENING = 1 << 16  # bytes
@@ -52,10 +52,11 @@ def opening_events(folder: Path) -> Iterator[Event]:
 
 
 def read_series(folder: Path, tag: str) -> tuple[Series, int]:
-    """A tag's whole history, and the run's last step. Time between a stop and a resume is left out."""
+    """A tag's whole history, and the run's last step. Compiling, and pauses before a resume, take no time."""
     steps, seconds, values = array("d"), array("d"), array("d")
     needle = tag.encode()
-    elapsed = 0.0
+    compile_needle = COMPILE_TAG.encode()
+    elapsed = compiling = 0.0
     last_step = 0
     files = event_files(folder)
     notes = [f"has a copy of a log, which is ignored ({x.name})" for x in _named_like_logs(folder) if x not in files]
@@ -67,6 +68,9 @@ def read_series(folder: Path, tag: str) -> tuple[Series, int]:
             for payload in records(path):
                 if origin is None:
                     origin = Event.FromString(payload).wall_time - elapsed
+                if compile_needle in payload:
+                    total = next((x.simple_value for x in Event.FromString(payload).summary.value), compiling)
+                    origin, compiling = origin + total - compiling, total
                 if needle in payload:  # much cheaper than parsing every record
                     event = Event.FromString(payload)
                     for item in event.summary.value[:]:  # a list is quicker to walk than protobuf's container

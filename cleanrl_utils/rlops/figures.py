@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 from matplotlib import rcParams
+from matplotlib.cbook import is_math_text
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.mathtext import MathTextParser
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import stats
 from cleanrl_utils.rlops.aggregate import Estimates
 from cleanrl_utils.rlops.model import Comparison
@@ -25,7 +28,6 @@ STYLE: Any = {
     "axes.axisbelow": True,
     "grid.color": "#e8e8e8",
     "legend.frameon": False,
-    "text.parse_math": False,  # a $ in a name stays a $
     "pdf.fonttype": 42,  # conferences refuse Type 3 fonts
     "svg.hashsalt": "rlops",  # the same data gives the same file
     "savefig.dpi": 150,
@@ -36,8 +38,19 @@ def _look(index: int) -> dict[str, Any]:
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": ("-", "--", ":")[index // len(COLOURS) % 3]}
 
 
-def panels(count: int, columns: int, size: tuple[float, float] = (4, 3), **shared: bool) -> tuple[Figure, list[Any]]:
-    rcParams.update(STYLE)
+def require_maths(texts: list[str]) -> None:
+    """Refuse a label whose maths cannot be drawn."""
+    for line in (line for text in texts for line in text.split("\n") if is_math_text(line)):
+        try:
+            MathTextParser("path").parse(line)
+        except ValueError as error:
+            raise UserError(f"--math cannot draw {line} ({str(error).strip().splitlines()[-1]})") from None
+
+
+def panels(
+    count: int, columns: int, size: tuple[float, float] = (4, 3), maths: bool = False, **shared: bool
+) -> tuple[Figure, list[Any]]:
+    rcParams.update(STYLE | {"text.parse_math": maths})
     columns = min(columns, count)
     rows = math.ceil(count / columns)
     figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
@@ -73,8 +86,8 @@ def _x_axis(axis: Any, by_time: bool, options: Options) -> None:
 
 
 def learning_curves(comparison: Comparison, by_time: bool, options: Options) -> Figure:
-    """A panel per env: the mean over seeds, in a band of one sample standard deviation."""
-    figure, axes = panels(len(comparison.env_ids), options.ncols, sharex=options.sharex)
+    """A panel per env: the mean over seeds, in a band of one standard deviation, as in the tables."""
+    figure, axes = panels(len(comparison.env_ids), options.ncols, maths=options.math, sharex=options.sharex)
     unit, drawn = TIME_UNITS[options.time_unit][0], np.linspace(0, stats.GRID - 1, 1000).astype(int)
     for env_id, axis in zip(comparison.env_ids, axes, strict=True):
         for index, label in enumerate(comparison.labels):
@@ -88,7 +101,7 @@ def learning_curves(comparison: Comparison, by_time: bool, options: Options) -> 
         if position % options.ncols == 0:
             axis.set_ylabel(options.ylabel)
     several = any(len(cell.runs) > 1 for cell in comparison.cells.values())
-    caption = "Mean ± sample standard deviation over seeds" if several else "One seed each"
+    caption = "Mean ± population standard deviation over seeds" if several else "One seed each"
     figure.supxlabel(caption, fontsize=8, color="#555555")
     _legend(figure, comparison.labels, options.ncols_legend)
     return figure
@@ -116,20 +129,22 @@ def aggregate_figures(estimates: Estimates, options: Options) -> dict[str, Figur
     """By the suffix of their file names."""
     labels, made = list(estimates.aggregates), {}
     score = "Human-normalised score" if options.score_normalization_method == "atari" else "Normalised score"
-    made["_aggregate"], axes = panels(4, 4, (2 + _room_for(labels) / 4, 1 + 0.4 * len(labels)), sharey=True)
+    made["_aggregate"], axes = panels(
+        4, 4, (2 + _room_for(labels) / 4, 1 + 0.4 * len(labels)), options.math, sharey=True
+    )
     for name, axis in zip(stats.AGGREGATES, axes, strict=True):
         _intervals(axis, {label: estimates.aggregates[label][name] for label in labels}, list(range(len(labels))))
         axis.set_title(name)
     made["_aggregate"].supxlabel(score, fontsize=10)
 
-    made["_performance_profile"], (axis,) = panels(1, 1, (5, 3.4))
+    made["_performance_profile"], (axis,) = panels(1, 1, (5, 3.4), options.math)
     for index, label in enumerate(labels):
         _band(axis, index, estimates.thresholds, *estimates.profiles[label])
     axis.set(xlabel=f"{score} (τ)", ylabel="Share of runs above τ", ylim=(-0.02, 1.02))
     _legend(made["_performance_profile"], labels, options.ncols_legend)
 
     for suffix, by_time in (("_sample_efficiency", False), ("_sample_walltime_efficiency", True)):
-        made[suffix], (axis,) = panels(1, 1, (5, 3.4))
+        made[suffix], (axis,) = panels(1, 1, (5, 3.4), options.math)
         for index, label in enumerate(labels):
             x = estimates.seconds[label] / TIME_UNITS[options.time_unit][0] if by_time else estimates.steps[label]
             _band(axis, index, x, *estimates.efficiency[label])
@@ -139,7 +154,7 @@ def aggregate_figures(estimates: Estimates, options: Options) -> dict[str, Figur
 
     if estimates.improvement:
         rows = {f"{a}\nover {b}": interval for (a, b), interval in estimates.improvement.items()}
-        figure, (axis,) = panels(1, 1, (3.5 + _room_for(list(rows)), 0.8 + 0.6 * len(rows)))
+        figure, (axis,) = panels(1, 1, (3.5 + _room_for(list(rows)), 0.8 + 0.6 * len(rows)), options.math)
         _intervals(axis, rows, [labels.index(a) for a, _ in estimates.improvement])
         axis.axvline(0.5, color="grey", linestyle=":")
         axis.set(xlabel="Probability of improvement", xlim=(-0.02, 1.02), xticks=np.linspace(0, 1, 5))

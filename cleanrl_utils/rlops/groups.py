@@ -35,8 +35,7 @@ def _groups(experiment: Experiment, keys: list[str], named: bool) -> list[Experi
     return groups or [experiment]
 
 
-def split(experiments: list[Experiment], flags: list[str]) -> list[Experiment]:
-    keys = [flag.replace("-", "_") for flag in flags]
+def split(experiments: list[Experiment], keys: list[str]) -> list[Experiment]:
     known = {key for x in experiments for run in x.runs() for key in run.settings}
     for key in keys:
         near = "".join(f"; did you mean {x}?" for x in difflib.get_close_matches(key, known, 1))

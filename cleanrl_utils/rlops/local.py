@@ -12,7 +12,7 @@ import numpy as np
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops import events, results_csv
 from cleanrl_utils.rlops.model import LoggedRun, Series, flatten, literal
-from cleanrl_utils.storage import run_folder
+from cleanrl_utils.storage import code_version, run_folder
 from cleanrl_utils.storage.event_records import UnreadableError
 
 
@@ -97,7 +97,7 @@ def _own_run(folder: Path) -> LoggedRun:
     if (folder / "result.json").exists():
         try:
             result = json.loads((folder / "result.json").read_bytes())
-            steps, seconds = int(result["steps"]), float(result["seconds"])
+            steps, seconds = int(result["steps"]), float(result["seconds"]) - float(result.get("compile_seconds", 0))
         except (OSError, ValueError, TypeError, KeyError, OverflowError):
             raise UserError("its result.json cannot be read") from None
 
@@ -110,7 +110,6 @@ def _own_run(folder: Path) -> LoggedRun:
         return series
 
     scripts = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
-    stamp = folder.resolve().name.rpartition("__")[2]
     resumed = ", ".join(map(str, config["resumed_at"]))
     return LoggedRun(
         name=folder.resolve().name,
@@ -118,8 +117,9 @@ def _own_run(folder: Path) -> LoggedRun:
         load=load,
         tags=config["tags"],
         finished=bool(result),
-        created=float(stamp) if stamp.isdigit() else folder.stat().st_mtime,
+        created=run_folder.launched(folder, config),
         script=hashlib.sha256(scripts).hexdigest()[:12],
+        code=code_version.recorded(folder, config),
         result=result,
         notes=[f"was resumed at step {resumed}"] if resumed else [],
     )

@@ -2,16 +2,21 @@
 
 import ast
 import functools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from cleanrl_utils.storage.code_version import Code
+
 DEFAULT_METRIC = "charts/episodic_return"
 DEFAULT_WINDOW = 100  # points in a score, as in published tables
 NO_SUCH_KEY = "(no such key)"
+CODE_KEY, ENV_CODE_KEY = "code_version", "env_version"
 RENAMED = {"checkpoint_path": "init_from", "save_interval": "checkpoint_interval"}  # flags in older runs
+_MATHS = re.compile(r"(\$[^$]+\$)")
 _LAST_QUARTER = 0.75  # of a run's steps: where a score's points may begin, unless the user sets the window
 
 
@@ -20,7 +25,7 @@ class Series:
     """One metric of one run, in step order, without missing values."""
 
     steps: np.ndarray
-    seconds: np.ndarray  # elapsed training time at each point
+    seconds: np.ndarray  # elapsed time at each point, without compiling where that was recorded
     values: np.ndarray
     runtime: float  # elapsed time at the end of the run
     counts: np.ndarray | None = None  # in a thinned series, how many logged points each value is the mean of
@@ -75,15 +80,21 @@ class LoggedRun:
     user: str | None = None
     finished: bool | None = None  # None where the source does not say
     created: float = 0.0
-    script: str | None = None  # a hash of the code that ran, for this project's runs
+    script: str | None = None  # a hash of the script's bytes, which is all that older result files know of the code
+    code: Code = field(default_factory=dict)  # empty where the source does not say
     result: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     wandb_id: str | None = None
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """The config, under today's names."""
-        return {RENAMED.get(key, key): value for key, value in self.config.items()}
+        """The config, under today's names, and the versions of the code."""
+        settings = {RENAMED.get(key, key): value for key, value in self.config.items()}
+        if self.code:
+            settings[CODE_KEY] = "-".join(filter(None, [self.code["script"], self.code.get("imports")]))
+        if self.code.get("env"):
+            settings[ENV_CODE_KEY] = self.code["env"]
+        return settings
 
     def setting(self, key: str) -> Any:
         """The value under a key with dashes or underscores."""
@@ -155,6 +166,12 @@ def literal(text: str) -> Any:
         return ast.literal_eval(text.title() if text in ("true", "false") else text)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text
+
+
+def outside_maths(change: Callable[[str], str], maths: bool, text: str) -> str:
+    """With `maths`, what lies between two $ is left as it is."""
+    parts = _MATHS.split(text) if maths else [text]
+    return "".join(part if index % 2 else change(part) for index, part in enumerate(parts))
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -13,7 +13,7 @@ from tyro.conf import UseAppendAction
 from cleanrl_utils import cli, flags
 from cleanrl_utils.errors import require
 from cleanrl_utils.flags import Count, Range
-from cleanrl_utils.rlops.model import Experiment
+from cleanrl_utils.rlops.model import Experiment, outside_maths
 
 FIELDS = {"we": "entity", "wpn": "project", "ceik": "env_key", "cen": "name_key"}
 FIELDS |= {name: name for name in ("metric", "xaxis", "user")}
@@ -45,6 +45,7 @@ class Options:
     check_empty_runs: bool = True  # fail when an experiment has no runs on an env
     include_unfinished: bool = False  # average unfinished runs too
     mix_settings: bool = False  # average runs whose settings differ
+    mix_code: bool = False  # average runs of older code with those of the newest
     # score a run by its last N points; by default, by its final evaluation or up to 100 points from its last quarter
     metric_last_n_average_window: Annotated[int, Range(1, 10**9)] | None = None
     output_filename: str | None = None  # where the outputs go: a stem, or a .png name
@@ -57,6 +58,7 @@ class Options:
     time_unit: Literal["s", "m", "h"] = "m"  # unit of the time axis and runtime table
     xlabel: str = "Steps"  # label of the step axis
     ylabel: str = "Episodic Return"  # label of the y axis
+    math: bool = False  # set what lies between two $ in a label as maths
     max_steps: Annotated[int, Range(1, 10**15)] | None = None  # where the step axis ends
     sharex: bool = False  # give all panels one x axis
     rliable: bool = False  # add aggregates over envs, with bootstrap intervals
@@ -87,11 +89,16 @@ class Options:
         return stem, Path("result_table") if not grouped and output.endswith(".png") else stem
 
 
+def _keys(query: str, keep_blank_values: bool = False) -> dict[str, list[str]]:
+    """By the rules of a URL, except that a + is not a space."""
+    return parse_qs(query.replace("+", "%2B"), keep_blank_values)
+
+
 def _experiment(text: str, shared: dict[str, list[str]] | None, options: Options) -> Experiment:
     name, _, query = text.partition("?")
     require(name, f"--filters {text!r} has no name; only the first string of a --filters may lack one")
     require(all("=" in part for part in query.split("&") if part), f"--filters {text!r}: write each key as key=value")
-    own = parse_qs(query, keep_blank_values=True)
+    own = _keys(query, keep_blank_values=True)
     keys = {**(shared or {}), **own}
     fields: dict[str, Any] = {FIELDS[key]: keys.pop(key)[-1] for key in FIELDS if key in keys}
     entity, project = fields.pop("entity", options.wandb_entity), fields.pop("project", options.wandb_project_name)
@@ -102,7 +109,8 @@ def _experiment(text: str, shared: dict[str, list[str]] | None, options: Options
     label = unquote(name) + (f" ({own})" if own else "")
     if shared is not None and "project" in fields:
         label = f"{fields['entity']}/{fields['project']}/{label}"
-    label, tags = keys.pop("cl", [label])[-1].replace("\\n", "\n"), keys.pop("tag", [])
+    label = outside_maths(lambda text: text.replace("\\n", "\n"), options.math, keys.pop("cl", [label])[-1])
+    tags = keys.pop("tag", [])
     config = {key.replace(".value.", "."): values for key, values in keys.items()}
     return Experiment(unquote(name), label, tags=tags, config=config, **fields)
 
@@ -123,7 +131,7 @@ def parse(argv: list[str]) -> tuple[Options, list[Experiment]]:
     require(len(set(id_lists[0])) == len(id_lists[0]), "--env-ids lists an id twice")
     experiments = []
     for index, group in enumerate(options.filters):
-        shared = parse_qs(group[0][1:]) if group[0].startswith("?") else None
+        shared = _keys(group[0][1:]) if group[0].startswith("?") else None
         require(shared is None or group[1:], f"--filters {group[0]!r} is followed by no experiment")
         for text in group[shared is not None :]:
             experiments.append(_experiment(text, shared, options))

@@ -13,8 +13,9 @@ import numpy as np
 from cleanrl_utils import machine, storage
 from cleanrl_utils.errors import UserError, require_extra
 from cleanrl_utils.rlops import selection
-from cleanrl_utils.rlops.model import Comparison, Experiment, LoggedRun, Series, flatten
-from cleanrl_utils.storage.event_records import UnreadableError
+from cleanrl_utils.rlops.model import DEFAULT_METRIC, Comparison, Experiment, LoggedRun, Series, flatten
+from cleanrl_utils.storage import code_version
+from cleanrl_utils.storage.event_records import COMPILE_TAG, EPISODES_PREFIX, UnreadableError
 
 
 @contextmanager
@@ -36,46 +37,87 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:20]
 
 
+def _history(about: dict[str, Any], source: Any, metric: str, xaxis: str) -> dict[str, Any]:
+    """Rows of (step, seconds, value), and what this project's runs add to each: compile time, and their episodes."""
+
+    def scan(key: str) -> list[tuple[float, float, Any]]:  # scan_history pages through every row; history() samples
+        rows = source.scan_history([xaxis, "_runtime", key], page_size=10_000)
+        return [(_number(row.get(xaxis)), _number(row.get("_runtime")), row.get(key)) for row in rows]
+
+    with _service(f"reading {about['name']}"):
+        rows = scan(metric)
+        fetched: dict[str, Any] = {"history": np.reshape([[*row[:2], _number(row[2])] for row in rows], (-1, 3))}
+        for name, key in (("compiling", COMPILE_TAG), ("episodes", EPISODES_PREFIX + metric)):
+            if source.summary_metrics.get(key) is not None:
+                by_place = {row[:2]: row[2] for row in scan(key)}
+                fetched[name] = [by_place.get(row[:2]) for row in rows]
+    return fetched
+
+
 def _as_run(about: dict[str, Any], cache: Path, source: Any = None) -> LoggedRun:
     def load(metric: str, xaxis: str) -> Series:
-        path, history = cache / f"{_digest(about['id'], metric, xaxis)}.npz", None
+        path, fetched = cache / f"{_digest(about['id'], metric, xaxis)}.npz", None
         with suppress(UserError):  # a missing or damaged entry is fetched again
             saved = storage.load_tree(path)
             if source is None or (about["state"] == "finished" and saved["about"] == about):
-                history = saved["history"]
-        if history is None:
+                fetched = saved
+        if fetched is None:
             if source is None:
                 raise UnreadableError(f"has no {metric} in the cache; run once without --offline")
-            keys = [xaxis, "_runtime", metric]
-            with _service(f"reading {about['name']}"):  # scan_history pages through every row; history() samples
-                rows = [[_number(row.get(key)) for key in keys] for row in source.scan_history(keys, page_size=10_000)]
-            history = np.reshape(rows, (-1, 3))
-            storage.save_tree(path, {"about": about, "history": history})
-        steps, seconds, values = history[np.isfinite(history[:, [0, 2]]).all(1)].T
-        if not len(steps):
+            fetched = _history(about, source, metric, xaxis)
+            storage.save_tree(path, {"about": about, **fetched})
+        if not np.isfinite(fetched["history"][:, [0, 2]]).all(1).any():
             raise UnreadableError(f"has no {metric} against {xaxis}")
-        return _last_attempt(steps, seconds, values, max(about["runtime"], seconds.max()))
+        series = _series(fetched, about, exact=xaxis == "global_step")
+        if "episodes" not in fetched and {"backend", "runs_dir"} <= config.keys() and metric == DEFAULT_METRIC:
+            series.notes.append("has means of episodes as its points on W&B, so its score may reach further back")
+        return series
 
+    config = dict(about["config"])
+    code = code_version.checked(config.pop("cleanrl_code", None))
     return LoggedRun(
         name=about["name"],
-        config=flatten(about["config"]),
+        config=flatten(config),
         load=load,
         tags=about["tags"],
         user=about["user"],
         finished=about["state"] == "finished",
         created=about["created"],
+        code=code,
         wandb_id=about["id"],
     )
 
 
-def _last_attempt(steps: np.ndarray, seconds: np.ndarray, values: np.ndarray, runtime: float) -> Series:
+def _series(fetched: dict[str, Any], about: dict[str, Any], exact: bool) -> Series:
     """Where the steps go back, the run was resumed: what it had logged from there on is dropped, with its time."""
+    rows = np.flatnonzero(np.isfinite(fetched["history"][:, [0, 2]]).all(1))
+    steps, seconds, values = fetched["history"][rows].T
     restarts = np.where(np.diff(steps) < 0, steps[1:], np.inf)
     lowest_later_restart = np.minimum.accumulate(np.append(restarts, np.inf)[::-1])[::-1]
     kept = steps < lowest_later_restart
-    wasted = np.nancumsum(np.where(kept, 0, np.diff(seconds, prepend=0)))
+    unused = np.nancumsum(np.where(kept, 0, np.diff(seconds, prepend=0)))
+    if "compiling" in fetched:
+        unused += np.nan_to_num([_number(fetched["compiling"][row]) for row in rows])
+    runtime = max(about["runtime"], seconds.max()) - unused[-1]
     notes = [] if kept.all() else [f"was killed and resumed; {(~kept).sum()} points that it abandoned are dropped"]
-    return Series(steps[kept], (seconds - wasted)[kept], values[kept], runtime - wasted[-1], notes=notes)
+    points = np.transpose([steps, seconds - unused, values])[kept]
+    if "episodes" not in fetched:
+        return Series(points[:, 0], points[:, 1], points[:, 2], runtime, notes=notes)
+    records = [fetched["episodes"][row] for row in rows[kept]]
+    parts = [part for point, record in zip(points, records, strict=True) for part in _episodes(point, record, exact)]
+    steps, seconds, values, counts = np.transpose(parts)
+    return Series(steps, seconds, values, runtime, counts.astype(int), notes)
+
+
+def _episodes(point: np.ndarray, record: str | None, exact: bool) -> list[tuple[float, ...]]:
+    """A row as (step, seconds, value, count): the mean of its first episodes, and then each of those that it lists."""
+    step, seconds, mean = point
+    told = json.loads(record) if record else {"count": 1, "last": []}
+    last = [(own_step if exact else step, seconds, value, 1) for own_step, value in told["last"]]
+    if not (others := told["count"] - len(last)):
+        return list(last)
+    rest = (mean * told["count"] - sum(value for _, value in told["last"])) / others
+    return [(last[0][0] if last else step, seconds, rest, others), *last]
 
 
 def _number(value: object) -> float:

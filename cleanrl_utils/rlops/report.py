@@ -46,6 +46,8 @@ def _save_figure(figure: Figure, stem: str) -> None:
 def write(comparison: Comparison, options: Options, verdict: str, command: str) -> None:
     """Print the tables, and write every file."""
     stem, scores_stem = options.stems()
+    if options.math:
+        figures.require_maths([*comparison.labels, options.xlabel, options.ylabel])
     unit, unit_name = figures.TIME_UNITS[options.time_unit]
     scores = tables.score_table(comparison, options.window)
     runtimes = tables.per_env(comparison, f"Runtime in {unit_name}", lambda series: series.runtime / unit)
@@ -62,9 +64,9 @@ def write(comparison: Comparison, options: Options, verdict: str, command: str) 
 
     with _writing("--output-filename", stem):
         stem.parent.mkdir(parents=True, exist_ok=True)
-        scores.write(scores_stem)
+        scores.write(scores_stem, options.math)
         for suffix, table in {"_runtimes": runtimes, **aggregates}.items():
-            table.write(Path(f"{stem}{suffix}"))
+            table.write(Path(f"{stem}{suffix}"), options.math)
         tables.write_numbers(comparison, options.window, Path(f"{stem}_numbers.csv"))
         images = {}
         for suffix, figure in drawn.items():

@@ -12,7 +12,7 @@ import numpy as np
 
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops.model import DEFAULT_METRIC, DEFAULT_WINDOW, Comparison, LoggedRun, Series
-from cleanrl_utils.storage import spreadsheet, withholding
+from cleanrl_utils.storage import code_version, spreadsheet, withholding
 from cleanrl_utils.storage.event_records import UnreadableError
 
 Entries = dict[tuple[str, str], tuple[LoggedRun, Series | UnreadableError]]  # by run name and metric
@@ -34,7 +34,7 @@ def _rows(run: LoggedRun, series: Series, metric: str, window: int) -> list[list
     else:
         counts, columns = series.counts, [series.steps, series.seconds, series.values]
     about = {name: getattr(run, name) for name in ABOUT}
-    about |= {"runtime": series.runtime, "rows": len(counts), "series_notes": series.notes}
+    about |= {"code": run.code, "runtime": series.runtime, "rows": len(counts), "series_notes": series.notes}
     about["config"] = withholding.masked({key: x for key, x in run.config.items() if key != "runs_dir"})
     names = spreadsheet.as_text(run.name), spreadsheet.as_text(metric)
     rows: list[list[object]] = [
@@ -150,7 +150,8 @@ def read_entries(path: Path) -> Entries:
         require(len(cells) == 1, f"{place} has {len(cells)} `about` cells; remove its doubled rows")
         try:
             about = json.loads(cells[0])
-            run = LoggedRun(name=name, load=load, **{key: about[key] for key in ABOUT})
+            code = code_version.checked(about.get("code"))
+            run = LoggedRun(name=name, load=load, code=code, **{key: about[key] for key in ABOUT})
             found[name, metric] = run, _series(path, run, metric, about, numbers[members])
         except (ValueError, TypeError, KeyError, AttributeError):
             raise UserError(f"{place} needs one intact `about` cell") from None

@@ -6,17 +6,18 @@ from collections import Counter
 
 from cleanrl_utils import cli, hns
 from cleanrl_utils.errors import UserError
-from cleanrl_utils.rlops.model import Cell, Comparison, Experiment, LoggedRun, Series
+from cleanrl_utils.rlops.model import CODE_KEY, ENV_CODE_KEY, Cell, Comparison, Experiment, LoggedRun, Series
 from cleanrl_utils.rlops.options import Options
 from cleanrl_utils.storage.event_records import UnreadableError
 
 # Config keys that may differ between the seeds of one experiment.
 NOT_SETTINGS = cli.ADJUSTABLE | {"seed", "run_number", "save_model", "upload_model", "hf_entity", "device"}
 NOT_SETTINGS |= {"preset", "env_backend"}  # what these chose is recorded under other keys
+NOT_SETTINGS |= {CODE_KEY, ENV_CODE_KEY}  # `versions` chooses among these
 _DERIVED = {"batch_size", "minibatch_size", "num_iterations"}  # older runs record these, where other flags decide them
 
 
-def _folder_spelling(env_id: object) -> str:
+def folder_spelling(env_id: object) -> str:
     """An id as it appears in a folder's name, which is all that some sources record."""
     return re.sub(r"[/:]", "-", str(env_id))
 
@@ -34,7 +35,7 @@ def _differences(runs: list[LoggedRun]) -> dict[str, list[str]]:
     keys -= {key for key in _DERIVED for run in runs if key not in run.settings}
     values = {key: [json.dumps(run.settings.get(key), default=str) for run in runs] for key in sorted(keys)}
     # Other programs record names and paths among their settings. Text that is unique to every run is such a name.
-    foreign = len(runs) > 2 and not any(run.script for run in runs)
+    foreign = len(runs) > 2 and not any(run.script or run.code for run in runs)
     labels = {key for key, texts in values.items() if len(set(texts)) == len(runs) and all(x[0] == '"' for x in texts)}
     return {key: texts for key, texts in values.items() if len(set(texts)) > 1 and not (foreign and key in labels)}
 
@@ -89,12 +90,16 @@ def _choose(loaded: dict[LoggedRun, Series], options: Options, notes: list[str])
         notes += [f"{run.name} {note}" for note in (*run.notes, *series.notes)]
         if run.finished is not False and series.steps[-1] < 0.9 * longest:
             notes.append(f"{run.name} is short: it ends at step {series.steps[-1]:.0f}, and another at {longest:.0f}")
-    for what, values in (("script", [run.script for run in kept]), ("device", [x.config.get("device") for x in kept])):
+    has_versions = all(run.code for run in kept)
+    facts = {"script": [run.settings[CODE_KEY] if has_versions else run.script for run in kept]}
+    facts |= {"env's code": [run.settings.get(ENV_CODE_KEY) for run in kept]}
+    facts |= {"device": [run.config.get("device") for run in kept]}
+    for what, values in facts.items():
         if len(set(map(str, values))) > 1:
             listed = ", ".join(f"{run.name} ({value})" for run, value in zip(kept, values, strict=True))
             notes.append(f"the {what} differs between these runs, which are averaged: {listed}")
     if any(x.counts is not None and x.counts[x.scored(options.window)[0]].max() > 1 for x in kept.values()):
-        notes.append("the scored points reach into averaged CSV rows")
+        notes.append("the scored points reach into rows that are means of several")
     return kept
 
 
@@ -121,17 +126,17 @@ def select(experiments: list[Experiment], options: Options, notes: list[str]) ->
     for experiment in experiments:
         by_env: dict[str, list[LoggedRun]] = {}
         for run in experiment.runs():
-            by_env.setdefault(_folder_spelling(run.config.get(experiment.env_key)), []).append(run)
+            by_env.setdefault(folder_spelling(run.config.get(experiment.env_key)), []).append(run)
         for row, env_id in zip(first.env_ids, experiment.env_ids, strict=True):
-            used = next((name for name in spellings(env_id) if _folder_spelling(name) in by_env), env_id)
+            used = next((name for name in spellings(env_id) if folder_spelling(name) in by_env), env_id)
             found = [f"no runs under this id, so those of {used} are used"] if used != env_id else []
-            kept = _choose(_load(by_env.get(_folder_spelling(used), []), experiment, options, found), options, found)
+            kept = _choose(_load(by_env.get(folder_spelling(used), []), experiment, options, found), options, found)
             place = f"{' '.join(experiment.label.split())} on {env_id}"
             notes += [f"{place}: {note}" for note in found]
             if kept:
                 comparison.cells[experiment.label, row] = Cell(experiment, list(kept), list(kept.values()), used)
             elif options.check_empty_runs and options.env_ids:
-                reasons = "".join(f"\n  {note}" for note in found or notes)
+                reasons = "".join(f"\n  {note}" for note in notes)
                 reasons += f"\n{what_exists(experiment.candidates, experiment)}"
                 raise UserError(f"no usable runs for {place} (--no-check-empty-runs goes on without them).{reasons}")
             else:
@@ -143,13 +148,19 @@ def select(experiments: list[Experiment], options: Options, notes: list[str]) ->
 
 
 def _name_mismatches(comparison: Comparison) -> None:
-    """Seeds that one cell has and another lacks, and experiments that ran on different simulators."""
+    """Seeds that one cell has and another lacks, and experiments that differ in their clocks or simulators."""
     seeds = {key: {str(run.config.get("seed")) for run in cell.runs} for key, cell in comparison.cells.items()}
     fullest = max(seeds.values(), key=len) - {"None"}
     for (label, env_id), own in seeds.items():
         if len(own) < len(fullest) and "None" not in own:
             place = f"{' '.join(label.split())} on {env_id}"
             comparison.notes.append(f"{place}: seeds missing beside other cells: {', '.join(sorted(fullest - own))}")
+    results = [(label, run.result) for (label, _), cell in comparison.cells.items() for run in cell.runs if run.result]
+    undivided = dict.fromkeys(" ".join(label.split()) for label, result in results if "compile_seconds" not in result)
+    if undivided and any("compile_seconds" in result for _, result in results):
+        comparison.notes.append(
+            f"the times of {', '.join(undivided)} include compiling, in runs that did not record it"
+        )
     for env_id in comparison.env_ids:
         cells = {label: cell for (label, row), cell in comparison.cells.items() if row == env_id}
         backends = {label: x for label, cell in cells.items() if (x := cell.runs[0].config.get("backend"))}

@@ -21,10 +21,10 @@ def smooth(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def mean_curve(runs: list[tuple[np.ndarray, np.ndarray]], rolling: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A grid, and the smoothed mean and sample standard deviation over runs (x, y), each within its own range."""
+    """A grid, and the smoothed mean and population standard deviation over runs (x, y), each in its own range."""
     grid = np.linspace(min(x.min() for x, _ in runs), max(x.max() for x, _ in runs), GRID)
     curves = np.ma.masked_invalid([np.interp(grid, x, y, left=np.nan, right=np.nan) for x, y in runs])
-    mean, std = curves.mean(0), curves.std(0, ddof=1)
+    mean, std = curves.mean(0), curves.std(0)
     return grid, smooth(mean.filled(np.nan), rolling), smooth(std.filled(np.nan), rolling)
 
 

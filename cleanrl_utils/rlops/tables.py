@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from rich.text import Text
 
 from cleanrl_utils import storage
 from cleanrl_utils.rlops.aggregate import Estimates
-from cleanrl_utils.rlops.model import Comparison, Series
+from cleanrl_utils.rlops.model import Comparison, Series, outside_maths
 from cleanrl_utils.storage import spreadsheet
 
 _LATEX = {
@@ -56,22 +57,24 @@ class Table:
         if self.caption:
             console.print(Text(self.caption), soft_wrap=True)
 
-    def write(self, stem: Path) -> None:
-        lines = [["", *map(_escaped, self.columns)], [":--", *["--:"] * len(self.columns)]]
-        lines += [[_escaped(name), *cells] for name, cells in self.rows.items()]
+    def write(self, stem: Path, maths: bool = False) -> None:
+        escaped = partial(outside_maths, _escaped, maths)
+        lines = [["", *map(escaped, self.columns)], [":--", *["--:"] * len(self.columns)]]
+        lines += [[escaped(name), *cells] for name, cells in self.rows.items()]
         markdown = "".join(f"| {' | '.join(line)} |\n" for line in lines)
         if self.caption:
             markdown += f"\n{_escaped(_one_line(self.caption))}\n"
-        for kind, text in (("md", markdown), ("tex", self._latex())):
+        for kind, text in (("md", markdown), ("tex", self._latex(maths))):
             with storage.replacing(Path(f"{stem}.{kind}")) as file:
                 file.write(text.encode())
         rows = [[spreadsheet.as_text(name), *cells] for name, cells in self.rows.items()]
         spreadsheet.write_rows(Path(f"{stem}.csv"), [["", *map(spreadsheet.as_text, self.columns)], *rows])
 
-    def _latex(self) -> str:
+    def _latex(self, maths: bool) -> str:
         """A tabular for the booktabs package."""
         rows = [["", *self.columns], *([name, *cells] for name, cells in self.rows.items())]
-        titles, *body = (" & ".join(cell.translate(str.maketrans(_LATEX)) for cell in row) + r" \\" for row in rows)
+        escaped = partial(outside_maths, lambda text: text.translate(str.maketrans(_LATEX)), maths)
+        titles, *body = (" & ".join(map(escaped, row)) + r" \\" for row in rows)
         opening = rf"\begin{{tabular}}{{l{'r' * len(self.columns)}}}"
         comment = f"% {_one_line(self.caption or self.title)}"
         lines = [comment, opening, r"\toprule", titles, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]

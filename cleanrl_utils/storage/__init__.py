@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 import zipfile
 from collections import deque, namedtuple
 from collections.abc import Callable, Iterator
@@ -35,6 +36,16 @@ def free_bytes(folder: Path) -> int:
     """On the disk where this folder is, or will be."""
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     return shutil.disk_usage(nearest).free
+
+
+def takes_writes(folder: Path) -> bool:
+    """A quota does not show in the free space."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(2**16))
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager

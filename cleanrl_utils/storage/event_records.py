@@ -6,6 +6,9 @@ from pathlib import Path
 
 from google_crc32c import value as crc32c
 
+COMPILE_TAG = "time/compile_seconds"  # the total so far, logged before any point whose time includes it
+EPISODES_PREFIX = "episodes/"  # on W&B, before a tag: JSON of how many episodes a row's mean is of, and the last ones
+
 
 class UnreadableError(Exception):
     """Why a run's log is of no use, worded to follow the run's name."""

@@ -73,6 +73,14 @@ def users_files(first: Iterable[Path], beside: Path | None = None) -> set[Path]:
     return found
 
 
+def of_program_around(script: Path) -> set[Path]:
+    """The user's own files in the running program, if that imports the script and so may have changed it."""
+    name = getattr(sys.modules.get("__main__"), "__file__", None)
+    main = Path(name).resolve() if name else None
+    is_around = main and _is_users(main) and script in _named_by(main, main.parent)
+    return users_files([main], main.parent) if main and is_around else set()
+
+
 def of_env(env_id: str, beside: Path | None = None) -> set[Path]:
     """The user's own files behind an id such as `my_envs:Maze-v0`."""
     module, colon, _ = env_id.partition(":")

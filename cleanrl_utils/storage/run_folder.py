@@ -24,15 +24,29 @@ def read_config(folder: Path, source: str) -> dict[str, Any]:
     raise UserError(f"{source} {folder} has no readable config.json; give the folder of a run")
 
 
+def launched(folder: Path, config: dict[str, Any]) -> float:
+    """When the run was last asked for. Formats 1 and 2 have only the time in the folder's name."""
+    if isinstance(moment := config.get("launched"), int | float):
+        return moment
+    stamp = folder.resolve().name.rpartition("__")[2]
+    return float(stamp) if stamp.isdecimal() else folder.stat().st_mtime
+
+
+def with_key(runs_dir: Path, run_key: str | None) -> list[tuple[Path, dict[str, Any]]]:
+    """The runs with this launcher key that are finished or can be resumed, and their configs, the newest first."""
+    found = []
+    for folder in runs_dir.glob("*/") if run_key else ():
+        with suppress(UserError):
+            config = read_config(folder, "run")
+            is_usable = (folder / "result.json").exists() or (folder / "checkpoint.npz").exists()
+            found += [(folder, config)] if is_usable and config["run_key"] == run_key else []
+    return sorted(found, key=lambda run: launched(*run), reverse=True)
+
+
 def find(runs_dir: Path, run_key: str | None) -> Path | None:
-    """The folder with this launcher key that is finished or else can be resumed, if there is one."""
-    if run_key:
-        for marker in ("result.json", "checkpoint.npz"):
-            for path in sorted(runs_dir.glob(f"*/{marker}")):
-                with suppress(UserError):
-                    if read_config(path.parent, "run")["run_key"] == run_key:
-                        return path.parent
-    return None
+    """The newest of those that is finished, or else the newest."""
+    folders = [folder for folder, _ in with_key(runs_dir, run_key)]
+    return max(folders, key=lambda folder: (folder / "result.json").exists(), default=None)
 
 
 def read(folder: Path, name: str, without: str | None = None, exact: bool = False) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,14 @@ def stock_folder() -> Path:
     return Path(next(iter(spec.submodule_search_locations))).resolve()
 
 
+def copies(folder: Path, config: Mapping[str, Any]) -> list[Path]:
+    return list(itertools.takewhile(Path.exists, _names(folder, str(config["script"]))))
+
+
 def last_copy(folder: Path, config: dict[str, Any]) -> Path | None:
     """The folder's copy of the code that ran last."""
-    copies = list(itertools.takewhile(Path.exists, _names(folder, config["script"])))
-    return next((path for path in copies if path.name == config.get("script_copy")), copies[-1] if copies else None)
+    kept = copies(folder, config)
+    return next((path for path in kept if path.name == config.get("script_copy")), kept[-1] if kept else None)
 
 
 def stock(folder: Path, config: dict[str, Any]) -> Path | None:

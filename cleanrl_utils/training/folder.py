@@ -23,7 +23,7 @@ from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.machine import processor
-from cleanrl_utils.storage import provenance, run_folder, script_copies
+from cleanrl_utils.storage import code_version, provenance, run_folder, script_copies
 from cleanrl_utils.training import stop_signal
 from cleanrl_utils.training.logger import Logger
 
@@ -50,8 +50,8 @@ class Folder:
 
     def finish(self, steps: int, eval_return: float | None, **more: float) -> dict[str, Any]:
         self.logger.state()  # the log is on disk before the run counts as finished
-        result = {"steps": steps, "seconds": self.logger.seconds(), "train_return": self.logger.train_return()}
-        result |= {"eval_return": eval_return, **more}
+        result = {"steps": steps, "seconds": self.logger.seconds(), "compile_seconds": self.logger.compile_seconds()}
+        result |= {"train_return": self.logger.train_return(), "eval_return": eval_return, **more}
         storage.write_json(self.path / "result.json", result)
         return result
 
@@ -89,14 +89,18 @@ def opened(
 ) -> Iterator[Folder]:
     """Write config.json, open the log, and note stop signals. `setup` is printed and recorded."""
     checkpoint = None
+    code = code_version.running(script, flags["env_id"])
     if flags["resume"]:
         config = run_folder.read_config(path, "--resume")
         checkpoint = run_folder.read(path, "checkpoint", without="state")
         if (path / "result.json").exists():
             checkpoint["log"]["size"] = sys.maxsize  # keep the final evaluation, logged after the checkpoint
         config.setdefault("resumed_at", []).append(checkpoint["step"])
+        config["code"] = code_version.continued(code_version.recorded(path, config), code)
+        if config["code"] != code:
+            print("This run mixes versions of the code, so the launcher and rlops keep it apart.", file=sys.stderr)
     else:
-        config = describe(algorithm, script)
+        config = describe(algorithm, script) | {"code": code, "launched": time.time()}
     config |= {"format_version": run_folder.FORMAT_VERSION, "args": flags | {"resume": None}, "script": script.name}
     config |= {**setup, "total_steps": total_steps, "stamp": provenance.stamp(path, flags)}
     with ExitStack() as stack:

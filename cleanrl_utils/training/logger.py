@@ -1,5 +1,6 @@
 """Where a run's numbers go: the TensorBoard file, W&B and the console."""
 
+import json
 import math
 import os
 import statistics
@@ -14,9 +15,13 @@ from typing import Any
 from tqdm import tqdm
 
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.machine import compile_clock
 from cleanrl_utils.storage import DISK_REMEDY, withholding
+from cleanrl_utils.storage.event_records import COMPILE_TAG, EPISODES_PREFIX
 
 SECONDS_BETWEEN_LINES = 30  # when the output is a file, not a terminal
+_RETURN = "charts/episodic_return"
+_SCORED = 100  # episodes
 
 
 def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
@@ -41,7 +46,9 @@ def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
         )
     except (wandb.Error, ValueError) as error:
         raise UserError(f"--track: {error} Run `wandb login`, or set WANDB_MODE=offline") from None
-    run.config.update({**shown, "backend": config.get("backend")}, allow_val_change=True)
+    run.config.update(
+        {**shown, "backend": config.get("backend"), "cleanrl_code": config.get("code")}, allow_val_change=True
+    )
     run.define_metric("*", step_metric="global_step")
     return run
 
@@ -70,11 +77,16 @@ class Logger:
         saved: Any = checkpoint["log"] if checkpoint else fresh
         step = checkpoint["step"] if checkpoint else 0
         self.total_steps = total_steps
-        self.unsent: dict[str, list[float]] = {}  # by tag, of the episodes that W&B has not had
+        self.unsent: dict[
+            str, list[tuple[int, float]]
+        ] = {}  # by tag, the steps and values of the episodes that W&B has not had
         self.last_episode = step
+        self.last_step = step
         self.bar: tqdm | None = None
-        self.returns: deque[float] = deque(saved["returns"], maxlen=100)
+        self.returns: deque[float] = deque(saved["returns"], maxlen=_SCORED)
         self.started, self.last_line = time.monotonic() - saved["seconds"], -math.inf
+        self.compile_origin = compile_clock.seconds() - saved.get("compile_seconds", 0.0)
+        self.compile_logged = 0.0
         self.event = event_pb2.Event
         self.path = folder / Path(saved["file"]).name
         with self._writing():
@@ -107,6 +119,10 @@ class Logger:
         """Time spent in this run, before and after any resume."""
         return time.monotonic() - self.started
 
+    def compile_seconds(self) -> float:
+        """The part of `seconds` that went on compiling."""
+        return compile_clock.seconds() - self.compile_origin
+
     def train_return(self) -> float | None:
         return statistics.fmean(self.returns) if self.returns else None
 
@@ -116,23 +132,34 @@ class Logger:
             self._mirror(step, values)
 
     def _write_scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self.last_step = step
+        self._write_compile_time()
         self._write(step, summary={"value": [{"tag": tag, "simple_value": float(x)} for tag, x in values.items()]})
+
+    def _write_compile_time(self) -> None:
+        if (total := self.compile_seconds()) != self.compile_logged:
+            self.compile_logged = total
+            self._write(self.last_step, summary={"value": [{"tag": COMPILE_TAG, "simple_value": total}]})
 
     def _mirror(self, step: int, values: Mapping[str, float]) -> None:
         """One row for W&B, with the mean of the episodes since the last. A row takes half a millisecond to send."""
-        means = {tag: statistics.fmean(numbers) for tag, numbers in self.unsent.items()}
+        row: dict[str, Any] = {COMPILE_TAG: self.compile_seconds()}
+        for tag, points in self.unsent.items():
+            row[tag] = statistics.fmean(value for _, value in points)
+            last = points[-_SCORED:] if tag == _RETURN else []
+            row[EPISODES_PREFIX + tag] = json.dumps({"count": len(points), "last": last})
         self.unsent.clear()
         assert self.wandb
-        self.wandb.log({**means, **values, "global_step": step})
+        self.wandb.log({**row, **values, "global_step": step})
 
     def episode(self, step: int, episodic_return: float, length: int, more: Mapping[str, float] | None = None) -> None:
         self.returns.append(episodic_return)
-        values = {"charts/episodic_return": episodic_return, "charts/episodic_length": length, **(more or {})}
+        values = {_RETURN: episodic_return, "charts/episodic_length": length, **(more or {})}
         self._write_scalars(step, values)
         if self.wandb:
             self.last_episode = step
             for tag, value in values.items():
-                self.unsent.setdefault(tag, []).append(value)
+                self.unsent.setdefault(tag, []).append((int(step), float(value)))
 
     def progress(self, step: int) -> None:
         """Move the bar on a terminal. In a log file, print a plain line now and then."""
@@ -150,11 +177,12 @@ class Logger:
 
     def state(self) -> dict[str, Any]:
         """Put the log on disk, and return what a checkpoint needs in order to continue it."""
+        self._write_compile_time()
         with self._writing():
             self.file.flush()
             os.fsync(self.file.fileno())
-        name = Path(self.file.name).name
-        return {"file": name, "size": self.file.tell(), "seconds": self.seconds(), "returns": list(self.returns)}
+        times = {"seconds": self.seconds(), "compile_seconds": self.compile_seconds()}
+        return {"file": Path(self.file.name).name, "size": self.file.tell(), "returns": list(self.returns), **times}
 
     def close(self) -> None:
         with suppress(OSError):  # whatever matters was flushed by a checkpoint or the result

@@ -19,7 +19,7 @@ from cleanrl_utils.storage import event_records, provenance, run_folder, script_
 
 _PRIVATE = provenance.OUTWARD | {"runs_dir", "init_from", "checkpoint_path"}  # they name a place or an account
 _OF_THE_CONFIG = {"format_version", "algorithm", "script", "script_copy", "run_id", "versions", "processor", "device"}
-_OF_THE_CONFIG |= {"backend", "time_limit", "precision", "spaces", "total_steps", "resumed_at", "processes"}
+_OF_THE_CONFIG |= {"backend", "time_limit", "precision", "spaces", "total_steps", "resumed_at", "processes", "code"}
 _STOCK_TEXTS = {"", "fast", "auto"}  # of the flags that every script has
 
 

@@ -3,7 +3,8 @@
     python -m cleanrl_utils.tuner --command "python my_idea.py --preset fast" --env-ids Hopper-v5 --workers 2 \\
         --space learning-rate=1e-4..3e-3:log gamma=0.9..0.999:near1 update-epochs=2..10 num-steps=16,32,64
 
-The same command again goes on with the study. Run in several places at once, it shares the study between them.
+The same command again goes on with the study, or starts a new one if the code has been edited. Run in several places at
+once, it shares the study between them.
 """
 
 import re
@@ -76,7 +77,7 @@ def main(argv: list[str]) -> None:
         list(command),
         args.metric,
         scales,
-        search_space.parse(args.space, search_space.script_flags(command, next(iter(scales)))),
+        search_space.parse(args.space, search_space.ask_script(command, next(iter(scales))).flags),
         args.direction,
         args.aggregation_type,
         args.metric_last_n_average_window,

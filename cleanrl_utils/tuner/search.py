@@ -18,12 +18,12 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from cleanrl_utils import flag_grid
+from cleanrl_utils import cli, flag_grid
 from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.tuner import report, running, search_space
 from cleanrl_utils.tuner.objective import Objective
-from cleanrl_utils.tuner.study import Claim, SharedStudy
+from cleanrl_utils.tuner.study import Claim, SharedStudy, folder_for
 from cleanrl_utils.tuner.trial import Attempt
 
 FIRST_TUNING_SEED = 1001  # the fresh seeds are 1, 2, 3 and so on, as in the launcher
@@ -77,6 +77,7 @@ class Tuner:
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             self._open(num_seeds)
             with jobs.Pool(self.workers, self.folder / "logs", dict(os.environ)) as self._pool:
+                self._runner = running.Runner(self._pool, self.metric, self._scripts)
                 running.interleave([self._search(num_trials, num_seeds) for _ in self._pool.free])
                 self._exit_if_stopped()
                 with self._study.turn:
@@ -93,22 +94,28 @@ class Tuner:
         """Check the flags before anything is written or trained."""
         self._survey = search_space.survey(self.params_fn)
         search_space.require_free(self._survey.names | flag_grid.flags_in(self._command))
-        plain = search_space.script_flags(self._command, next(iter(self.target_scores)))
-        search_space.require_flags(self._survey.names, plain)
+        plain = search_space.ask_script(self._command, next(iter(self.target_scores)))
+        search_space.require_flags(self._survey.names, plain.flags)
+        cli.require_distinct(self._survey.names, plain.aliases, "the space")
         constant = self._command + flag_grid.words(self._survey.constants)
         same = not self._survey.constants and len(self.target_scores) == 1
-        script = [plain] if same else [search_space.script_flags(constant, env_id) for env_id in self.target_scores]
-        self._defaults = self._survey.defaults(script)
+        self._scripts = {x: plain if same else search_space.ask_script(constant, x) for x in self.target_scores}
+        self._defaults = self._survey.defaults([script.flags for script in self._scripts.values()])
+        named = Path(self.studies_dir, self.study_name)
+        self.folder = folder_for(named, self.storage, self._scripts)
+        if self.folder != named:
+            print(f"The study {named.name} is of other code, so this one is {self.folder.name}.")
         pruner = self.pruner or optuna.pruners.PercentilePruner(75.0, n_startup_trials=5)
         definition = {"command": constant[1:], "num_seeds": num_seeds, **dataclasses.asdict(self._objective)}
-        self._study = SharedStudy(self.folder, self.storage, self._objective.goal, pruner, definition)
+        self._study = SharedStudy(self.folder, self.storage, self._objective.goal, pruner, definition, self._scripts)
         self.study = self._study.optuna
         print(f"Study {self.folder}", flush=True)
 
     def _exit_if_stopped(self) -> None:
         if self._pool.stops:
-            print(f"Stopped. The study {self.study_name} goes on when it is started again.", file=sys.stderr)
+            print(f"Stopped. The study {self.folder.name} goes on when it is started again.", file=sys.stderr)
             sys.exit(128 + self._pool.stops[0])
+        require(not self._runner.halt, self._runner.halt)
 
     def _jobs(self, flags: search_space.Flags, name: str, seeds: range) -> list[jobs.Job]:
         """Each trial's runs have a name and a folder of their own, so that rlops can tell them apart."""
@@ -122,6 +129,8 @@ class Tuner:
     def _claim(self, num_trials: int) -> Claim | None:
         with self._study.turn:
             claim = self._study.claim(num_trials, self.sampler, self.seed, self._survey, self._defaults)
+            if claim:
+                self._study.sign(claim)
             if claim and "flags" not in claim.trial.user_attrs:
                 drawn = search_space.draw_flags(self.params_fn, claim.trial) if claim.trial.number else None
                 claim.trial.set_user_attr("flags", self._survey.constants if drawn is None else drawn)
@@ -129,24 +138,36 @@ class Tuner:
 
     def _search(self, num_trials: int, num_seeds: int) -> Iterator[None]:
         seeds = range(FIRST_TUNING_SEED, FIRST_TUNING_SEED + num_seeds)
-        while not self._pool.stops and (claim := self._claim(num_trials)):
+        while not (self._pool.stops or self._runner.halt) and (claim := self._claim(num_trials)):
             trial = claim.trial
             flags = trial.user_attrs["flags"]
             print(f"trial {trial.number} started: {shlex.join(flag_grid.words(flags)) or 'the defaults'}", flush=True)
             attempt = Attempt(trial, self._objective, self._jobs(flags, f"trial-{trial.number}", seeds), self._lowest)
             try:
-                state, value = yield from attempt.run(self._pool)
-                outcome = "pruned" if value is None else f"{value:.4g}"
-                self.study.tell(trial, value, state)
-            except running.Failed as reason:
-                outcome = f"failed: {reason}"
-                trial.set_user_attr("reason", str(reason))
-                self.study.tell(trial, state=TrialState.FAIL)
+                outcome = yield from self._settle(attempt, claim)
+            except optuna.exceptions.UpdateFinishedTrialError:
+                outcome = "finished by another worker"
             finally:
                 claim.lock.release()
             print(f"trial {trial.number}: {outcome}", flush=True)
             if self.wandb_kwargs and attempt.values:
                 self._mirror(attempt, flags)
+
+    def _settle(self, attempt: Attempt, claim: Claim) -> running.Waiting[str]:
+        """Run a trial, and tell the study."""
+        steps = attempt.run(self._runner)
+        try:
+            while True:
+                yield next(steps)
+                self._study.sign(claim)
+        except StopIteration as end:
+            state, value = end.value
+            self.study.tell(claim.trial, value, state, skip_if_finished=True)
+            return "pruned" if value is None else f"{value:.4g}"
+        except running.Failed as reason:
+            claim.trial.set_user_attr("reason", str(reason))
+            self.study.tell(claim.trial, state=TrialState.FAIL, skip_if_finished=True)
+            return f"failed: {reason}"
 
     def _lowest(self) -> float:
         return min((trial.values[0] for trial in self._study.trials(TrialState.COMPLETE)), default=math.inf)
@@ -154,7 +175,7 @@ class Tuner:
     def _mirror(self, attempt: Attempt, flags: search_space.Flags) -> None:
         import wandb
 
-        own: Any = {"name": f"{self.study_name}_{attempt.trial.number}", "group": self.study_name, "dir": self.folder}
+        own: Any = {"name": f"{self.folder.name}_{attempt.trial.number}", "group": self.folder.name, "dir": self.folder}
         with wandb.init(**own | self.wandb_kwargs, config=flags, reinit="create_new") as run:
             returns = {f"{env_id}_return": statistics.fmean(scores) for env_id, scores in attempt.scores.items()}
             tag = "seconds_to_score" if self._objective.timed else "aggregated_normalized_score"
@@ -203,7 +224,7 @@ class Tuner:
             return self._objective.timed and measure(job.env_id, progress.series) < math.inf
 
         try:
-            progress = yield from running.run(job, self._pool, self.metric, enough)
+            progress = yield from self._runner.run(job, enough)
         except running.Failed as reason:
             print(f"failed: {reason}", flush=True)
             return math.nan

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import optuna
@@ -16,6 +17,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution
 from cleanrl_utils import cli, flag_grid
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.rlops.model import literal
+from cleanrl_utils.storage.code_version import Code
 
 Flags = dict[str, Any]
 ParamsFn = Callable[[optuna.Trial], Flags]
@@ -23,8 +25,18 @@ _DRAWS = 64  # a flag with one value in all of these is a constant
 _SET_BY_THE_TUNER = {"env_id", "env_name", "seed", "runs_dir", "resume", "evaluate"}
 
 
-def script_flags(command: tuple[str, ...], env_id: str) -> Flags:
-    """The values that a run would have, under every name that the script takes. Nothing is trained."""
+@dataclass
+class Script:
+    """What a command would run on one env."""
+
+    path: Path
+    code: Code
+    flags: Flags  # under every name that it takes
+    aliases: dict[str, str]
+
+
+def ask_script(command: tuple[str, ...], env_id: str) -> Script:
+    """Nothing is trained."""
     words = [*command, "--env-id", env_id, "--print-flags"]
     env = {name: value for name, value in os.environ.items() if name != "CLEANRL_RUN_KEY"}
     try:
@@ -33,7 +45,8 @@ def script_flags(command: tuple[str, ...], env_id: str) -> Flags:
         raise UserError(f"cannot ask {shlex.join(command)} for its flags: {error}") from None
     try:
         printed = json.loads(done.stdout.splitlines()[-1])
-        return dict(printed["flags"]) | {alias: printed["flags"][name] for alias, name in printed["aliases"].items()}
+        flags = printed["flags"] | {alias: printed["flags"][name] for alias, name in printed["aliases"].items()}
+        return Script(Path(printed["script"]), printed["code"], flags, printed["aliases"])
     except (ValueError, LookupError, TypeError):
         said = "\n".join(done.stderr.splitlines()[-12:])
         raise UserError(f"{shlex.join(words)} failed. It must be one of the scripts, or a copy.\n{said}") from None

@@ -26,12 +26,12 @@ class Attempt:
     reported: set[int] = field(default_factory=set)
     hopeless: bool = False
 
-    def run(self, pool: jobs.Pool) -> running.Waiting[tuple[TrialState, float | None]]:
+    def run(self, runner: running.Runner) -> running.Waiting[tuple[TrialState, float | None]]:
         """The trial's state and value. A run that fails raises `Failed`."""
         self.reported = set(self.trial.study.trials[self.trial.number].intermediate_values)
         for job in self.planned:
             enough = self._has_its_time if self.objective.timed else self._is_hopeless
-            progress = yield from running.run(job, pool, self.objective.metric, enough)
+            progress = yield from runner.run(job, enough)
             enough(progress)
             score = self.objective.score(job.env_id, progress.series)
             value = self.objective.seconds(job.env_id, progress.series) if self.objective.timed else score

@@ -39,7 +39,7 @@ def test_the_grouped_form_writes_every_output(runs, capsys):
     page = Path("out/x.html").read_text()
     for text in (page, Path("out/x.md").read_text()):
         assert "population standard deviation" in text and "last 38 points of charts/episodic_return" in text
-    assert "sample standard deviation" in Path("out/x.svg").read_text()
+    assert "population standard deviation" in Path("out/x.svg").read_text()
     assert page.count('src="data:') == page.count("src=") == 7 and "href" not in page
 
 
@@ -206,7 +206,7 @@ def test_result_files_give_the_same_scores_also_after_a_spreadsheet(runs):
     expected = approx(compare("--filters a")[0]["a", "dm_control/x-y-v0"], abs=1e-7)
     line = "--filters 'a?gamma=0.9&tag=t&cl=a' --runs-dir results"
     assert compare(line)[0]["a", "dm_control/x-y-v0"] == expected and len(table(path)) == 401
-    assert "averaged CSV rows" in compare(f"{line} --metric-last-n-average-window 200")[1]
+    assert "rows that are means of several" in compare(f"{line} --metric-last-n-average-window 200")[1]
     rows = [[*row[:2], *(cell.replace(".", ",") for cell in row[2:6]), row[6]] for row in table(path)]
     with path.open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=";").writerows([["My results"], [], *rows])

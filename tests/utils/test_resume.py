@@ -35,7 +35,7 @@ def stopped(script, runs, flags):
 def assert_same_run(first, second):
     assert same_weights(first, second)
     assert [scalars(first, tag) for tag in TAGS] == [scalars(second, tag) for tag in TAGS]
-    results = [{**read_json(folder / "result.json"), "seconds": 0} for folder in (first, second)]
+    results = [{**read_json(folder / "result.json"), "seconds": 0, "compile_seconds": 0} for folder in (first, second)]
     assert results[0] == results[1]
 
 
