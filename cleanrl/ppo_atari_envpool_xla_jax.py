@@ -31,7 +31,7 @@ with importing("jax"):
 
     from cleanrl_utils import jax_setup
     from cleanrl_utils.envs import atari
-    from cleanrl_utils.envs.atari import Games, start_games, step_games
+    from cleanrl_utils.envs.atari import Games, step_games
 
 ALGORITHM = "ppo_atari"  # a run folder opens only in a script with the same value
 
@@ -296,7 +296,8 @@ def train(args: Args) -> Path:
     network = Network(spaces["action"]["classes"])
     agent = jax_setup.Held(jax.jit(partial(initial_agent, network=network, args=args))(draw_key(rng)))
     latest = np.full((2, args.num_envs), np.nan)
-    state = {"modules": agent, "rng": rng, "latest": latest}  # all that --resume brings back
+    history = atari.History(args.num_envs)
+    state = {"modules": agent, "rng": rng, "latest": latest, "history": history}  # all that --resume brings back
     policy = agent.part("params")
     total = args.total_timesteps // args.batch_size * args.batch_size
     setup = {
@@ -309,15 +310,13 @@ def train(args: Args) -> Path:
     step = jax_setup.compiled(gradient_step, args, donate=True, scans=True, options=repeatable, network=network)
 
     with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device, **setup) as run:
-        if args.resume:
-            print("The simulator's state cannot be restored: the learner goes on exactly, with new episodes.")
-        pool = make_pool(args, args.num_envs, 1, run.step)
-        games, pool_step = start_games(pool)
+        games, pool_step = history.start(partial(make_pool, args, args.num_envs, 1), run.step)
         gather = jax_setup.compiled(collect, args, scans=True, options=repeatable, pool_step=pool_step, network=network)
         for progress in run.iterations(args.checkpoint_interval):
             began = time.monotonic()
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
             games, batch = gather(agent.value.params, games, draw_key(rng))
+            history.add(games, batch)
             run.record(atari.info(batch))
             agent.value, metrics = learn(agent.value, batch, step, learning_rate, rng, args)
             metrics["charts/learning_rate"] = learning_rate

@@ -13,8 +13,9 @@ import numpy as np
 
 from cleanrl_utils import export
 from cleanrl_utils.envs.common import screen, task_kinds
-from cleanrl_utils.envs.common.bridge import Bridge
+from cleanrl_utils.envs.common.bridge import NEW_EPISODES, Bridge
 from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.envs.envpool.tape import Tape
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.evaluation import Scores
 from cleanrl_utils.flags import Settings
@@ -32,6 +33,22 @@ def make(env_id: str, seeds: list[int], **options: Any) -> Any:
             f"--env-id {env_id} is not one of EnvPool's games; try {close}{task_kinds.whose(env_id, but='atari')}"
         )
     return pools.make(env_id, seeds, **options)
+
+
+def _play_again(pool: Any, tape: Tape, saved: dict[str, Any], obs: np.ndarray, resets_are_steps: bool) -> bool:
+    """Bring a new pool and its first `obs` to where the saved games stood. Sticky actions cannot be repeated."""
+    if pool.config["repeat_action_probability"] or saved["obs"].shape != obs.shape:
+        return False
+
+    def take(outcome: tuple[Any, ...]) -> None:
+        obs[outcome[-1]["env_id"]] = outcome[0].reshape(-1, *obs.shape[1:])
+
+    def next_life(ids: np.ndarray) -> None:
+        if not resets_are_steps:
+            take(pool.step(np.zeros(len(ids), np.int32), ids))
+
+    tape.play(saved["tape"], lambda ids: take(pool.reset(ids)), lambda *inputs: take(pool.step(*inputs)), next_life)
+    return np.array_equal(obs, saved["obs"])
 
 
 class Game(gym.Env):
@@ -78,13 +95,17 @@ class AtariBridge(Bridge):
         self.scores = np.zeros(count)
         self.lengths = np.zeros(count, np.int64)
         self.lives = np.zeros(count, np.int64)
+        self.tape = Tape(count)
+        self.obs: np.ndarray | None = None
 
     def start_all(self) -> np.ndarray:
         seeds = np.random.SeedSequence([self.seed, *self.stream, self.round]).generate_state(self.num_envs) >> 1
         self.pool = make(self.game.env_id, seeds.tolist(), **self.options)
         self.scores[:] = 0
         self.lengths[:] = 0
-        return self._begun(*self.pool.reset())
+        self.tape = Tape(self.num_envs)
+        self.obs = self._begun(*self.pool.reset())
+        return self.obs
 
     def _begun(self, frames: np.ndarray, *rest: Any) -> np.ndarray:
         outcome = rest[-1]
@@ -92,7 +113,9 @@ class AtariBridge(Bridge):
         return frames[np.argsort(outcome["env_id"])].reshape(len(frames), -1)
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        frames, rewards, stopped, timed_out, outcome = self.pool.step(actions.astype(np.int32))
+        actions = actions.astype(np.int32)
+        self.tape.step(actions)
+        frames, rewards, stopped, timed_out, outcome = self.pool.step(actions)
         obs = frames.reshape(self.num_envs, -1)
         over = outcome["terminated"] > 0
         splits_lives = self.game.config.episodic_life and self.stream[-1]
@@ -111,7 +134,23 @@ class AtariBridge(Bridge):
             obs = obs.copy()
             # The step after an end is EnvPool's own reset. Unlike reset(), it goes on with a game that has lives left.
             obs[ids] = self._begun(*self.pool.step(np.zeros(len(ids), np.int32), ids.astype(np.int32)))
+            self.tape.reset(ids, afresh=finished[ids])
+        self.obs = obs
         return obs, rewards.astype(float), terminated, timed_out, info
+
+    def save_episodes(self) -> dict[str, Any] | None:
+        counters = {name: getattr(self, name) for name in ("obs", "scores", "lengths", "lives")}
+        return None if self.obs is None else {"tape": self.tape.state_dict(), **counters}
+
+    def restore_episodes(self, saved: dict[str, Any] | None) -> np.ndarray | None:
+        if not saved:
+            return None
+        obs = self.start_all()
+        if not _play_again(self.pool, self.tape, saved, obs, resets_are_steps=False):
+            return None
+        for name in ("scores", "lengths", "lives"):
+            getattr(self, name)[:] = saved[name]
+        return obs
 
     @contextmanager
     def watching(self, video: Path | None) -> Iterator[Callable[[], None]]:
@@ -154,6 +193,55 @@ def start_games(pool: Any) -> tuple[Games, Any]:
     zeros = partial(np.zeros, len(pool))
     arrays: Any = handle, obs, zeros(bool), info["lives"], zeros(np.float32), zeros(np.int32)
     return Games(*arrays), pool_step
+
+
+class History:
+    """What --resume needs in order to go on with the games of a compiled rollout."""
+
+    def __init__(self, count: int) -> None:
+        self.tape = Tape(count)
+        self.first_step = 0  # the run's step when the pool was made
+        self.over = np.zeros(count, bool)  # the next step of these envs begins a new game
+        self.pool: Any = None  # compiled code holds only its address
+        self.games: Games | None = None
+        self.saved: dict[str, Any] = {}
+
+    def start(self, make_pool: Callable[[int], Any], step: int) -> tuple[Games, Any]:
+        """As `start_games`, but where the saved games stood. `make_pool` takes a number for the seeds."""
+        if saved := self.saved:
+            self.pool = make_pool(saved["first_step"])
+            games, pool_step = start_games(self.pool)
+            if _play_again(self.pool, self.tape, saved, games.obs.copy(), resets_are_steps=True):
+                self.first_step = saved["first_step"]
+                self.over = np.array(saved["over"])
+                self.games = Games(games.handle, *(np.array(saved[name]) for name in Games._fields[1:]))
+                return self.games, pool_step
+        if step:
+            print(NEW_EPISODES)
+        self.tape = Tape(len(self.over))
+        self.first_step = step
+        self.pool = make_pool(step)
+        self.games, pool_step = start_games(self.pool)
+        return self.games, pool_step
+
+    def add(self, games: Games, steps: dict[str, Array]) -> None:
+        """After a rollout. `steps` has its "actions", and what `step_games` gave."""
+        self.games = games
+        columns = (np.asarray(steps[name]).reshape(-1, len(self.over)) for name in ("actions", "real", "finished"))
+        for actions, real, finished in zip(*columns, strict=True):
+            self.tape.step(actions)
+            if len(ids := np.flatnonzero(~real)):
+                self.tape.reset(ids, afresh=self.over[ids])
+            self.over = finished
+
+    def state_dict(self) -> dict[str, Any]:
+        if self.games is None:
+            return self.saved
+        arrays = dict(zip(Games._fields[1:], self.games[1:], strict=True))
+        return {"tape": self.tape.state_dict(), "first_step": self.first_step, "over": self.over, **arrays}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.saved = state
 
 
 def step_games(games: Games, actions: Array, pool_step: Any) -> tuple[Games, dict[str, Array]]:

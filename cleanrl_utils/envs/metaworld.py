@@ -18,6 +18,7 @@ from cleanrl_utils.envs import Sizes
 from cleanrl_utils.envs.common import screen, task_kinds
 from cleanrl_utils.envs.common.bridge import HostBridge, Step
 from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.envs.envpool.tape import Tape
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.tensors import ToTorch
 from cleanrl_utils.errors import require
@@ -60,6 +61,12 @@ class MetaWorld:
             self.obs[ids, :STATE_SIZE], rewards[ids], success[ids] = obs, reward, info["success"]
         return [self.obs, rewards, success > 0]
 
+    def step_some(self, actions: np.ndarray, ids: np.ndarray) -> None:
+        for pool, share in zip(self.pools, self.shares, strict=True):
+            if len(own := np.flatnonzero(np.isin(share, ids))):
+                obs, *_, info = pool.step(actions[np.isin(ids, share)].clip(-1, 1), own.astype(np.int32))
+                self.obs[share[info["env_id"]], :STATE_SIZE] = obs
+
     def reset(self, ended: np.ndarray) -> np.ndarray:
         for pool, share in zip(self.pools, self.shares, strict=True):
             if ended[share].any():
@@ -88,6 +95,7 @@ class _MetaWorldBridge(HostBridge):
         self.succeeded = np.zeros(count, bool)
         self.steps_to_success = np.zeros(count)
         self.sim: Any = None
+        self.tape = Tape(count)
 
     def start_all(self) -> np.ndarray:
         rng = np.random.default_rng([self.seed, *self.stream, self.round])
@@ -95,14 +103,18 @@ class _MetaWorldBridge(HostBridge):
             self.sim = None  # the old ones must go first: there may not be room for both
             self.sim = MetaWorld(self.tasks, rng.integers(2**31, size=self.num_envs), self.rendering)
         self.first_limits = self.time_limit - self.training * rng.integers(self.time_limit, size=self.num_envs)
-        return super().start_all()
+        obs = super().start_all()
+        self.tape = Tape(self.num_envs)
+        return obs
 
     def begin(self, ids: np.ndarray) -> np.ndarray:
         self.succeeded[ids] = False
         self.steps_to_success[ids] = 0
+        self.tape.reset(ids)
         return np.nan_to_num(self.sim.reset(np.isin(self.ids, ids))[ids], posinf=0, neginf=0)
 
     def advance(self, actions: np.ndarray) -> Step:
+        self.tape.step(actions)
         obs, rewards, success = self.sim.step(actions)
         self.steps_to_success += ~self.succeeded
         self.succeeded |= success
@@ -111,6 +123,24 @@ class _MetaWorldBridge(HostBridge):
     def report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
         numbers = {"is_success": self.succeeded.copy(), "steps_to_success": self.steps_to_success.copy()}
         info["final_info"] = numbers | {f"_{name}": info["_episode"] for name in numbers}
+
+    def save_episodes(self) -> dict[str, Any] | None:
+        progress = {"succeeded": self.succeeded, "steps_to_success": self.steps_to_success}
+        return {"counters": self.counters(), "tape": self.tape.state_dict(), **progress} if self.sim else None
+
+    def restore_episodes(self, saved: dict[str, Any] | None) -> np.ndarray | None:
+        if not saved or "tape" not in saved or saved["counters"]["obs"].shape != self.obs.shape:
+            return None
+        self.start_all()
+
+        def reset(ids: np.ndarray) -> None:
+            self.sim.reset(np.isin(self.ids, ids))
+
+        self.tape.play(saved["tape"], reset, self.sim.step_some, reset)
+        self.restore_counters(saved["counters"])
+        self.succeeded[:] = saved["succeeded"]
+        self.steps_to_success[:] = saved["steps_to_success"]
+        return self.obs.copy() if np.array_equal(self.sim.obs, self.obs) else None
 
     @contextmanager
     def watching(self, video: Path | None) -> Iterator[Callable[[], None]]:

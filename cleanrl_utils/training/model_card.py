@@ -1,4 +1,4 @@
-"""What a run shows of itself on the Hugging Face Hub: its files, with no secret and no path of this machine, and a model card."""
+"""What a run shows on the Hugging Face Hub: its files, with no secret and no local path, and a model card."""
 
 import io
 import json

@@ -41,7 +41,7 @@ def test_the_defaults_are_the_published_ones():
 
 
 def rollouts(args, count):
-    games, pool_step = atari.start_games(pool := atari.make_pool(args, args.num_envs, 1))
+    games, pool_step = atari.atari.start_games(pool := atari.make_pool(args, args.num_envs, 1))
     gather, batches = jax.jit(partial(atari.collect, pool_step=pool_step, network=PROBE, args=args)), []
     for i in range(count):
         games, batch = jax.device_get(gather(None, games, jax.random.PRNGKey(i)))
@@ -161,7 +161,7 @@ def test_eager_training_matches_compiled(tmp_path, monkeypatch):
 
 def test_resuming_restores_the_learner_and_target_kl_skips_epochs(tmp_path, capsys):
     folder = resume(atari, ATARI.stopped(tmp_path, "--update-epochs 3 --target-kl 1e-30 --learning-rate 0.002", 1))
-    assert "new episodes" in capsys.readouterr().out and weights(folder)["adam.1.0.count"] == 3 * 2
+    assert "new episodes" not in capsys.readouterr().out and weights(folder)["adam.1.0.count"] == 3 * 2
     assert [step for step, _ in scalars(folder, "losses/loss")] == [16, 32, 48]
 
 

@@ -98,7 +98,7 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     assert list(steps) == sorted(set(steps)) and result["train_return"] == pytest.approx(np.mean(returns), rel=1e-5)
     assert scalars(folder, "eval/episodic_return") == [(result["steps"], pytest.approx(result["eval_return"]))]
     of_the_task = {key for key in result if "success" in key} | {"eval_fall_rate", "eval_tracking_share"}
-    assert result.keys() - of_the_task == {"steps", "seconds", "train_return", "eval_return"}
+    assert result.keys() - of_the_task == {"steps", "seconds", "compile_seconds", "train_return", "eval_return"}
 
 
 # Those that are slow here resume a stopped run of that format in test_release.py.

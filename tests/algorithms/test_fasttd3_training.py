@@ -52,16 +52,10 @@ def test_resume_is_exact(tmp_path, agent, stop):
         assert scalars(whole, tag) == scalars(cut, tag)
 
 
-def test_a_large_buffer_is_saved_only_on_request_and_otherwise_refilled(tmp_path, capsys):
+def test_a_large_buffer_is_saved_on_a_stop(tmp_path):
     with stopping(6):
         train(tmp_path, "--buffer-size 1.1e7 --total-timesteps 1.1e7")  # 2.2 GB, of which six slots are touched
-    folder = only_run(tmp_path)
-    assert storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["pieces"] == {}
-    with stopping(8):
-        resume(fasttd3, folder, "--save-replay")
-    saved = storage.load_tree(folder / "checkpoint.npz")
-    assert "refilling it with 6" in capsys.readouterr().out
-    assert (saved["step"], saved["state"]["replay"]["written"]) == (8 * 4, 8)
+    assert storage.load_tree(only_run(tmp_path) / "checkpoint.npz")["state"]["replay"]["written"] == 6
 
 
 def test_on_envpool_a_resumed_run_cuts_its_episodes(tmp_path, capsys):

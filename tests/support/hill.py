@@ -5,6 +5,8 @@ the number in its env id.
 """
 
 import math
+import resource
+import signal
 import sys
 import time
 from dataclasses import asdict, dataclass, field
@@ -14,6 +16,11 @@ from typing import Annotated
 from cleanrl_utils import cli, flags
 from cleanrl_utils.storage import run_folder
 from cleanrl_utils.training import folder
+
+MISHAPS = {  # each happens once
+    "sigterm": lambda: signal.raise_signal(signal.SIGTERM),
+    "full": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (900, 900)),
+}
 
 
 @dataclass
@@ -43,6 +50,9 @@ class Args:
 def train(args):
     if args.mishap == "crash":
         sys.exit("it broke")
+    if args.mishap in MISHAPS and not Path("happened").exists():
+        Path("happened").touch()
+        MISHAPS[args.mishap]()
     height = (100 - (args.x - 3) ** 2 + args.seed % 2) * float(args.env_id.rpartition("-")[2])
     script = Path(__file__)
     with (

@@ -19,6 +19,7 @@ def own_run(
     stamp=1,
     backend="gymnasium",
     metric="charts/episodic_return",
+    code=None,
     **args,
 ):
     """A folder of this project's, written by its own logger. One point every ten steps unless `steps` says where."""
@@ -27,7 +28,7 @@ def own_run(
     steps = list(range(10, 10 * len(values) + 1, 10)) if steps is None else steps
     config = {
         **{"format_version": 1, "algorithm": "ppo", "script": "ppo.py", "run_id": uuid.uuid4().hex, "run_key": None},
-        **{"tags": list(tags), "backend": backend, "device": "cpu"},
+        **{"tags": list(tags), "backend": backend, "device": "cpu", "code": code},
         "args": {"exp_name": name, "env_id": env_id, "seed": seed, "track": False, **args},
     }
     logger = Logger(folder, config, steps[-1], None)

@@ -105,3 +105,14 @@ def test_a_name_stays_text_in_latex(tmp_path):
     lines = (tmp_path / "t.tex").read_text().splitlines()
     assert lines[0] == r"% T \end" and lines[3] == r" & \textbackslash{}input\{x\}\&5\% \\"
     assert lines[5] == r"{[}a]\textasciicircum{}\textasciitilde{} & 1 \\"
+
+
+def test_a_label_keeps_its_plus_and_has_maths_on_request(runs):
+    own_run(runs, "a", "A", 1, [1, 2])
+    line = ["--filters", r"a?cl=PPO+RND $\nu_1$\nnew_one", "--output-filename", "x"]
+    rlops.main([*line, "--math"])
+    assert r"& PPO+RND $\nu_1$ new\_one \\" in Path("x.tex").read_text()
+    assert r"| PPO+RND $\nu_1$ new_one |" in Path("x.md").read_text()
+    assert "Oblique" in Path("x.svg").read_text()  # the font of a variable
+    with pytest.raises(UserError, match="--math cannot draw"):
+        rlops.main(["--filters", r"a?cl=$\nosuch$", "--math"])

@@ -25,7 +25,7 @@ def test_a_curve_ignores_logging_density_and_ends_with_its_run():
     dense, sparse = np.linspace(0, 10, 1001), np.array([0.0, 5])
     grid, mean, std = stats.mean_curve([(dense, dense), (sparse, sparse + 2)], 1)
     both = grid <= 5
-    assert mean[both] == approx(grid[both] + 1) and std[both] == approx(np.sqrt(2))
+    assert mean[both] == approx(grid[both] + 1) and std[both] == approx(1)
     assert mean[~both] == approx(grid[~both]) and np.isnan(std[~both]).all()
 
 

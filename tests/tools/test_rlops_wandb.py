@@ -11,6 +11,7 @@ from wandb.apis import public
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
 from cleanrl_utils.rlops import options, remote
+from cleanrl_utils.training.logger import Logger
 
 
 class RunDouble:
@@ -96,6 +97,33 @@ def test_a_resumed_run_is_read_without_the_attempt_that_was_killed(api):
     (series,) = comparison.cells["ppo", "Pong-v5"].series
     assert series.values.tolist() == series.seconds.tolist() == [1, 2, 3, 4, 5, 6]
     assert series.runtime == 595 and "5 points that it abandoned" in comparison.notes[0]
+
+
+def test_a_run_of_ours_has_the_score_and_the_time_that_it_has_on_disk(api, tmp_path, monkeypatch):
+    """300 episodes in rows of 150, 120 and 30, after 7 s of compiling."""
+    rows = []
+    logger = Logger(tmp_path, {"args": {"track": False}}, 300, None)
+    logger.wandb = SimpleNamespace(log=lambda row: rows.append(row | {"_runtime": 10 * len(rows) + 10}))
+    monkeypatch.setattr(logger, "compile_seconds", lambda: 7)
+    for step in range(1, 301):
+        logger.episode(step, step, 1)
+        if step in (150, 270, 300):
+            logger.scalars(step, {})
+    logger.file.close()
+    api.all[0].scan_history = lambda keys, page_size: rows
+    api.all[0].summary_metrics = rows[-1]
+    (series,) = compare("seed=1").cells["ppo", "Pong-v5"].series
+    assert series.score(100) == 250.5
+    assert series.score() == 263  # the last quarter
+    assert series.score(300) == pytest.approx(150.5)
+    assert (series.seconds[0], series.runtime) == (3, 23)
+
+
+def test_only_the_newest_code_is_shown(api):
+    api.all[0].config["cleanrl_code"] = {"script": "old"}
+    api.all[1].config["cleanrl_code"] = {"script": "new"}
+    api.all[1].created_at = "2025-01-02T00:00:00Z"
+    assert scores() == [3901]
 
 
 def test_an_older_spelling_is_asked_for_too(api):

@@ -42,7 +42,8 @@ def test_each_array_task_gets_its_words_and_key():
     script = written(*CPU, "--slurm-total-cpus", "3", "--command", shlex.join(command), "--env-ids", *env_ids)
     assert "--array=0-5\n" in script.read_text() and Path("slurm/logs").is_dir()
     for task, (env_id, seed) in enumerate((env_id, seed) for env_id in env_ids for seed in (1, 2, 3)):
-        line = f'srun() {{ [ $1 = --cpus-per-task=3 ] && "${{@:2}}"; }}; SLURM_ARRAY_TASK_ID={task}; . {script}'  # a DOUBLE of srun
+        srun = 'srun() { [ $1 = --cpus-per-task=3 ] && "${@:2}"; }'  # a DOUBLE
+        line = f"{srun}; SLURM_ARRAY_TASK_ID={task}; . {script}"
         seen = json.loads(subprocess.run(["bash", "-c", line], capture_output=True, check=True).stdout)
         assert seen == [jobs.Job(command, env_id, seed).key, command[-1], "--env-id", env_id, "--seed", str(seed)]
     assert not Path("hit").exists()

@@ -1,6 +1,7 @@
 """The tuner, with real child processes. Most run hill.py, a DOUBLE whose scores are known."""
 
 import math
+import os
 import shlex
 import signal
 import subprocess
@@ -151,6 +152,42 @@ def test_two_processes_share_a_study():
     assert len({config["args"]["x"] for config in configs("trial-*")}) == 4 and len(configs("fresh-*")) == 2
 
 
+def test_a_run_that_something_else_stops_is_started_again():
+    assert hill(listed(1.0, 2.0, mishap="sigterm")).tune(1, 1).value == 92
+    assert Path("happened").exists()
+
+
+def test_a_full_disk_stops_the_study_and_fails_no_trial():
+    with pytest.raises(UserError, match="Make room on the disk"):
+        hill(listed(1.0, 2.0, mishap="full")).tune(2, 1)
+    (tuner := hill(listed(1.0, 2.0, mishap="full"))).tune(2, 1)
+    assert [trial.value for trial in tuner.study.trials] == [92, 97]
+
+
+@pytest.mark.parametrize("written_after", [0, 2])
+def test_a_journal_that_was_cut_short_opens(written_after):
+    hill(listed(1.0, 2.0)).tune(1, 1)
+    journal = Path("studies/s/journal.log")
+    *lines, last = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join([*lines, last[:50], *[lines[1]] * written_after]))
+    assert hill(listed(1.0, 2.0)).tune(2, 1).value == 97
+    stock = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend(str(journal)))
+    assert [trial.value for trial in optuna.load_study(study_name="s", storage=stock).trials] == [92, 97]
+
+
+def test_a_trial_in_another_folder_is_left_alone_until_its_worker_falls_silent(monkeypatch):
+    def worker(place):
+        return hill(listed(1.0, 2.0), storage="sqlite:///a.db", studies_dir=place)
+
+    (first := worker("first"))._open(1)
+    claim = first._claim(2)
+    assert worker("second").tune(2, 1).number == 1
+    assert os.listdir("second/s/runs") == ["trial-1"]
+    monkeypatch.setattr("cleanrl_utils.tuner.study.SILENCE", 0)
+    (second := worker("second")).tune(2, 1)
+    assert second.study.trials[claim.trial.number].value == 92
+
+
 def test_a_study_keeps_its_meaning():
     hill(listed(1.0, 2.0)).tune(1, 1)
     with pytest.raises(UserError, match=r"differs from this one \(num_seeds was 1\)"):
@@ -169,6 +206,7 @@ def test_a_database_and_a_sampler_of_the_users():
     ("flags", "extra", "message"),
     [
         ("--space gama=1,2", "", "no flag --gama; did you mean --gamma"),
+        ("--space x=1,2 position=3,4", "", "one flag twice, as --position and --x"),
         ("--space x=1,2", "--cuont 3", "cuont"),
         ("--space x=1,2", "--runs-dir r", "leave --runs-dir out"),
         ("--space x=1,2 --env-ids Hill-2", "", "needs target scores"),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import tracemalloc
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -156,8 +157,10 @@ def test_a_stuck_worker_ends_with_its_killed_parent(tmp_path):
         worker = psutil.Process(next(int(line.split()[1]) for line in parent.stdout if line.startswith("worker ")))
         time.sleep(0.2)
         parent.send_signal(signal.SIGKILL)
-    survivors = psutil.wait_procs([worker], 10)[1]
-    stuck = [process for process in survivors if process.status() != psutil.STATUS_ZOMBIE]
-    for process in stuck:
-        process.kill()
-    assert not stuck
+    deadline = time.monotonic() + 10
+    with suppress(psutil.NoSuchProcess):
+        while worker.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                worker.kill()
+                pytest.fail("the worker outlived its parent")
+            time.sleep(0.05)

@@ -114,6 +114,8 @@ def test_wandb_mirrors_the_log_inside_the_run_folder(tmp_path):
     means = [(step, episodes[logging_step == step, 1].mean()) for step in (32, 64, 96)]
     assert len(episodes) == 8
     np.testing.assert_allclose(mirrored, means, rtol=1e-6)
+    listed = [json.loads(x)["last"] for row in rows if (x := row.get("episodes/charts/episodic_return"))]
+    np.testing.assert_allclose(np.concatenate(listed), episodes, rtol=1e-6)
 
 
 def test_a_terminal_gets_a_bar_and_a_file_gets_plain_lines(tmp_path):

@@ -57,9 +57,8 @@ def test_a_signalled_process_resumes_with_no_step_logged_twice(tmp_path, name, s
     assert_same_run(resume(rpo, only_run(tmp_path / "cut")), train(rpo, tmp_path, flags))
 
 
-@pytest.mark.parametrize("task", ["Pendulum-v1 --env-backend envpool", "toy_envs:Unseedable-v0"])
-def test_a_simulator_that_cannot_be_restored_starts_new_episodes(tmp_path, capsys, task):
-    folder = stopped(rpo, tmp_path, f"--env-id {task} --max-episode-steps 20")
+def test_a_simulator_that_cannot_be_restored_starts_new_episodes(tmp_path, capsys):
+    folder = stopped(rpo, tmp_path, "--env-id toy_envs:Unseedable-v0 --max-episode-steps 20")
     resume(rpo, folder)
     assert "new episodes" in capsys.readouterr().out
     assert [step for step, _ in scalars(folder, "charts/episodic_return")] == [20, 52, 72, 92]

@@ -7,8 +7,11 @@ import numpy as np
 
 from cleanrl_utils.envs.common.bridge import HostBridge, Step
 from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.envs.envpool.tape import Tape
 from cleanrl_utils.envs.gymnasium.share import Description, as_actions, box_keys
 from cleanrl_utils.envs.limits import Restarts
+
+_RANDOM_AT_EACH_STEP = "LunarLander"
 
 
 class EnvPoolBridge(HostBridge):
@@ -22,6 +25,7 @@ class EnvPoolBridge(HostBridge):
         self.env_id = env_id
         self.keys = box_keys(task.observation_space)
         self.pool: Any = None
+        self.tape = Tape(count)
 
     def flatten(self, obs: Any) -> np.ndarray:
         parts = [obs[key] for key in self.keys] if self.keys else [obs]  # EnvPool has more keys, in another order
@@ -35,12 +39,35 @@ class EnvPoolBridge(HostBridge):
         if self.pool is None:  # a pool takes seeds only when it is made, and the first reset is of every env
             limit = self.time_limit + 1  # beyond ours, because it hides a termination that falls on its last step
             self.pool = pools.make(self.env_id, self.seeds(ids), max_episode_steps=limit)
+            self.tape = Tape(self.num_envs)
+        else:
+            self.tape.reset(ids, afresh=not self.env_id.startswith(_RANDOM_AT_EACH_STEP))
         obs, info = self.pool.reset(ids.astype(np.int32))
         return self.flatten(obs)[np.argsort(info["env_id"])]
 
     def advance(self, actions: np.ndarray) -> Step:
-        obs, rewards, terminated, truncated, _ = self.pool.step(as_actions(actions, self.single_action_space))
+        actions = as_actions(actions, self.single_action_space)
+        self.tape.step(actions)
+        obs, rewards, terminated, truncated, _ = self.pool.step(actions)
         return self.flatten(obs), rewards.astype(float), terminated, truncated.copy()
+
+    def save_episodes(self) -> dict[str, Any] | None:
+        return {"counters": self.counters(), "tape": self.tape.state_dict()} if self.pool is not None else None
+
+    def restore_episodes(self, saved: dict[str, Any] | None) -> np.ndarray | None:
+        if not saved or "tape" not in saved or saved["counters"]["obs"].shape != self.obs.shape:
+            return None
+        obs = self.start_all()
+
+        def take(outcome: tuple[Any, ...]) -> None:
+            obs[outcome[-1]["env_id"]] = self.flatten(outcome[0])
+
+        def reset(ids: np.ndarray) -> None:
+            take(self.pool.reset(ids))
+
+        self.tape.play(saved["tape"], reset, lambda actions, ids: take(self.pool.step(actions, ids)), reset)
+        self.restore_counters(saved["counters"])
+        return obs if np.array_equal(obs, self.obs) else None
 
     def close_extras(self, **kwargs: Any) -> None:
         self.pool = None
