@@ -151,7 +151,9 @@ def test_so_it_is_for_a_program_that_keeps_no_run_folder():
 
 
 def tuner(params_fn=lambda trial: {"x": float(trial.number)}):
-    return Tuner("mine.py", "eval/score", {"Hill-1": None}, params_fn, study_name="s", test_seeds=0)
+    return Tuner(
+        "mine.py", "eval/score", {"Hill-1": None}, params_fn, "maximize", "average", 1, study_name="s", test_seeds=0
+    )
 
 
 def test_new_code_gets_a_new_study(mine):

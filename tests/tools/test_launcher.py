@@ -254,9 +254,7 @@ def test_a_sweep_runs_every_combination(launch, capsys):
     assert "finished A seed 1 --learning-rate=-1 --sizes=8" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "sweep", ["x", "x=1,1", "x=1 x=2", "seed=1,2", "gamma=1,2", "ent-coef=1,2 entropy-cost=1,2", '"x=\'"']
-)
+@pytest.mark.parametrize("sweep", ["x", "x=1,1", "x=1 x=2", "seed=1,2", "gamma=1,2", "impl=a env-backend=b", '"x=\'"'])
 def test_a_bad_sweep_is_refused(launch, sweep):
     with pytest.raises(UserError, match="--sweep"):
         launch(f"--env-ids A --workers 1 --sweep {sweep}", "--gamma 1")
