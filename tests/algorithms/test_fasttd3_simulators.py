@@ -131,7 +131,7 @@ def test_it_learns_a_small_task(tmp_path):
     ("flags", "expected"),
     [
         ("", {"env_id": "h1hand-stand-v0", "total_timesteps": 100_000, "num_envs": 128, "v_max": 250, "gamma": 0.99}),
-        ("--env_name Hopper-v5", {"total_timesteps": 150_000, "buffer_size": 51_200, "v_min": -250}),
+        ("--env_name Hopper-v5", {"total_timesteps": 150_000, "buffer_size": 51_200, "v_min": -10}),
         ("--env-id h1hand-truck-v0", {"total_timesteps": 500_000, "v_min": -1000}),
         ("--env-id h1hand-balance_hard-v0", {"total_timesteps": 1_000_000}),
         ("--env-id h1hand-reach-v0 --preset fast", {"v_max": 2000, "reward_normalization": False, "batch_size": 256}),
