@@ -53,6 +53,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     num_workers: flags.Few | None = None  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
+    rescale_actions: bool = field(default=True, metadata={"formerly": False})
+    """learn with actions in [-1, 1], stretched to the bounds, rather than in the env's own units"""
 
     eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
     save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
@@ -92,11 +94,21 @@ class Actor(nn.Module):
         super().__init__()
         self.obs_size = obs_size
         self.network = mlp(obs_size, args.hidden_size, len(low))
-        self.centre = nn.Buffer(torch.tensor((high + low) / 2, dtype=torch.float32))
-        self.scale = nn.Buffer(torch.tensor((high - low) / 2, dtype=torch.float32))
+        self.env_centre = nn.Buffer(torch.tensor((high + low) / 2).float(), persistent=False)
+        self.env_scale = nn.Buffer(torch.tensor((high - low) / 2).float(), persistent=False)
+        # The learner's own units, which the losses are in. An action whose bounds are equal stays at 0.
+        self.centre = nn.Buffer(torch.zeros(len(low)) if args.rescale_actions else self.env_centre.clone())
+        self.scale = nn.Buffer(self.env_scale.sign() if args.rescale_actions else self.env_scale.clone())
 
     def forward(self, obs: Tensor) -> Tensor:
+        return self.env_centre + self.env_scale * self.network(obs).tanh()
+
+    def choose(self, obs: Tensor) -> Tensor:
+        """The same action in the learner's units."""
         return self.centre + self.scale * self.network(obs).tanh()
+
+    def from_env(self, actions: Tensor) -> Tensor:
+        return self.centre + self.scale * (actions - self.env_centre) / self.env_scale.clamp(min=1e-30)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray) -> np.ndarray:
@@ -130,7 +142,7 @@ class Agent(nn.Module):
 
 class Batch(TypedDict):
     obs: Tensor  # [..., obs_size]
-    actions: Tensor  # [..., action_size]
+    actions: Tensor  # [..., action_size], in the env's units
     rewards: Tensor
     terminated: Tensor  # 1 or 0; a time limit is 0
     next_obs: Tensor  # where an episode ended, its true last observation
@@ -138,7 +150,7 @@ class Batch(TypedDict):
 
 def td_targets(agent: Agent, batch: Batch, args: Args) -> Tensor:
     """y = r + gamma Q'(s', mu'(s')). Only termination removes the second term; a time limit does not."""
-    next_values = agent.target_critic(batch["next_obs"], agent.target_actor(batch["next_obs"]))
+    next_values = agent.target_critic(batch["next_obs"], agent.target_actor.choose(batch["next_obs"]))
     return batch["rewards"] + args.gamma * (1 - batch["terminated"]) * next_values
 
 
@@ -149,7 +161,7 @@ def critic_loss(critic: Critic, obs: Tensor, actions: Tensor, targets: Tensor) -
 
 
 def actor_loss(actor: Actor, critic: Critic, obs: Tensor) -> Tensor:
-    return -critic(obs, actor(obs)).mean()
+    return -critic(obs, actor.choose(obs)).mean()
 
 
 @torch.no_grad()
@@ -162,7 +174,8 @@ def move_towards(target: nn.Module, online: nn.Module, tau: float) -> None:
 def gradient_steps(agent: Agent, batches: Batch, args: Args) -> dict[str, Tensor]:
     """A critic step on each of `batches` [batch, sample, ...], and an actor step on the last. Returns what to log."""
     all_targets = td_targets(agent, batches, args)  # the target networks move only below
-    for obs, actions, targets in zip(batches["obs"], batches["actions"], all_targets, strict=True):
+    all_actions = agent.actor.from_env(batches["actions"])
+    for obs, actions, targets in zip(batches["obs"], all_actions, all_targets, strict=True):
         error, value = critic_loss(agent.critic, obs, actions, targets)
         optim.descend(agent.critic_adam, error)
     loss = actor_loss(agent.actor, agent.critic, obs)
@@ -221,7 +234,9 @@ def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: Rep
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
-WARM_START = WarmStart(fresh=("actor.centre", "actor.scale", "target_actor.centre", "target_actor.scale"))
+WARM_START = WarmStart(
+    fresh=("actor.env_centre", "actor.env_scale", "target_actor.env_centre", "target_actor.env_scale")
+)
 
 
 def train(args: Args) -> Path:
@@ -298,6 +313,10 @@ def evaluate(args: Args) -> dict[str, float]:
 
 # Presets. A row is for the ids that its patterns match, and later rows win.
 
+TASKS: cli.Table = {  # the published scores on these are of a learner that works in their own units
+    "Pendulum-v1 InvertedPendulum-v? Pusher-v? Humanoid-v? HumanoidStandup-v?": {"rescale_actions": False},
+    "dm_control/quadruped-*": {"rescale_actions": False},
+}
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 400_000,
@@ -315,7 +334,8 @@ FAST: cli.Table = {
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
+    fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
+    return {f"task {args.env_id}": cli.matching(TASKS, args.env_id), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -61,6 +61,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     num_workers: flags.Few | None = None  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
+    rescale_actions: bool = field(default=True, metadata={"formerly": False})
+    """learn with actions in [-1, 1], stretched to the bounds, rather than in the env's own units"""
 
     eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
     save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
@@ -106,6 +108,10 @@ class Bounds(NamedTuple):
     scale: Array  # half of each action's range
 
 
+def bounds_between(low: np.ndarray, high: np.ndarray) -> Bounds:
+    return Bounds(jnp.array((high + low) / 2), jnp.array((high - low) / 2))
+
+
 def choose_actions(actor: Params, bounds: Bounds, obs: Array, args: Args) -> Array:
     """The actor: raw observation to an action within the bounds."""
     outputs: Any = MLP(args.hidden_size, len(bounds.scale), args.bf16).apply(actor, obs)
@@ -120,7 +126,7 @@ def action_values(critic: Params, obs: Array, actions: Array, args: Args) -> Arr
 class State(NamedTuple):
     """All that an update reads and changes."""
 
-    bounds: Bounds
+    bounds: Bounds  # the learner's own, which the losses are in
     actor: Params
     critic: Params
     target_actor: Params
@@ -133,7 +139,9 @@ def initial_state(obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) 
     actor_key, critic_key = jax.random.split(jax.random.PRNGKey(np.uint32(args.seed)))
     actor: Any = MLP(args.hidden_size, len(low)).init(actor_key, jnp.zeros(obs_size))
     critic: Any = MLP(args.hidden_size, 1).init(critic_key, jnp.zeros(obs_size + len(low)))
-    bounds = Bounds(jnp.array((high + low) / 2), jnp.array((high - low) / 2))
+    bounds = bounds_between(low, high)
+    if args.rescale_actions:  # an action whose bounds are equal stays at 0
+        bounds = Bounds(jnp.zeros(len(low)), jnp.sign(bounds.scale))
     adam = optax.adam(args.learning_rate)
     target_actor, target_critic = jax.tree.map(jnp.copy, (actor, critic))
     return State(bounds, actor, critic, target_actor, target_critic, adam.init(actor), adam.init(critic))
@@ -144,7 +152,7 @@ def initial_state(obs_size: int, low: np.ndarray, high: np.ndarray, args: Args) 
 
 class Batch(TypedDict):
     obs: Array  # [..., obs_size]
-    actions: Array  # [..., action_size]
+    actions: Array  # [..., action_size], in the env's units
     rewards: Array
     terminated: Array  # 1 or 0; a time limit is 0
     next_obs: Array  # where an episode ended, its true last observation
@@ -172,12 +180,14 @@ def adam_step(params: Params, adam: optax.OptState, grads: Params, args: Args) -
     return optax.apply_updates(params, changes), adam
 
 
-def gradient_steps(state: State, batches: Batch, args: Args) -> tuple[State, dict[str, Array]]:
+def gradient_steps(state: State, batches: Batch, env_bounds: Bounds, args: Args) -> tuple[State, dict[str, Array]]:
     """A critic step on each of `batches` [batch, sample, ...], and an actor step on the last. Returns what to log."""
     all_targets = td_targets(state, batches, args)  # the target networks move only below
     critic = state.critic
     critic_adam = state.critic_adam
-    for obs, actions, targets in zip(batches["obs"], batches["actions"], all_targets, strict=True):
+    places = (batches["actions"] - env_bounds.centre) / jnp.maximum(env_bounds.scale, 1e-30)
+    all_actions = state.bounds.centre + state.bounds.scale * places
+    for obs, actions, targets in zip(batches["obs"], all_actions, all_targets, strict=True):
         (error, value), grads = jax.value_and_grad(critic_loss, has_aux=True)(critic, obs, actions, targets, args)
         critic, critic_adam = adam_step(critic, critic_adam, grads, args)
     loss, grads = jax.value_and_grad(actor_loss)(state.actor, critic, state.bounds, obs, args)
@@ -191,12 +201,13 @@ def gradient_steps(state: State, batches: Batch, args: Args) -> tuple[State, dic
 class Policy:
     """The actor of the newest `State`: what acts, and what is saved for --evaluate."""
 
-    def __init__(self, agent: jax_setup.Held, args: Args) -> None:
+    def __init__(self, agent: jax_setup.Held, env_bounds: Bounds, args: Args) -> None:
         self.agent = agent
+        self.env_bounds = env_bounds
         self.choose_actions = jax_setup.compiled(choose_actions, args)
 
     def act(self, obs: np.ndarray) -> np.ndarray:
-        return np.asarray(self.choose_actions(self.agent.value.actor, self.agent.value.bounds, obs))
+        return np.asarray(self.choose_actions(self.agent.value.actor, self.env_bounds, obs))
 
     def state_dict(self) -> dict[str, Any]:
         return jax_setup.to_arrays({"params": self.agent.value.actor, "bounds": self.agent.value.bounds})
@@ -255,7 +266,7 @@ def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: Rep
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
-WARM_START = WarmStart(fresh=("bounds", "actor_adam", "critic_adam"))
+WARM_START = WarmStart(fresh=("actor_adam", "critic_adam"))
 
 
 def train(args: Args) -> Path:
@@ -270,7 +281,7 @@ def train(args: Args) -> Path:
     low, high = finite_bounds(envs.single_action_space, args.unbounded_scale)
     replay = ReplayBuffer(obs_size, action_size, args)
     agent = jax_setup.Held(initial_state(obs_size, low, high, args))
-    policy = Policy(agent, args)
+    policy = Policy(agent, bounds_between(low, high), args)
     in_cache = {"xla_cpu_enable_concurrency_optimized_scheduler": False}  # one layer after another is faster
     learn = jax_setup.compiled(gradient_steps, args, donate=True, options=in_cache)
     rng = np.random.default_rng(args.seed)
@@ -290,7 +301,7 @@ def train(args: Args) -> Path:
                 obs = step_envs(envs, obs, actions, replay, run)
             for _ in range(args.num_updates if learning else 0):
                 sampled = replay.sample(rng, args.policy_frequency, args.batch_size)
-                agent.value, metrics = learn(agent.value, sampled)
+                agent.value, metrics = learn(agent.value, sampled, policy.env_bounds)
             if run.due(100 * args.num_envs, or_last=True):
                 run.log(metrics)
             if args.eval_episodes and run.due(args.eval_interval):
@@ -298,7 +309,7 @@ def train(args: Args) -> Path:
         if args.eval_episodes:
             run.log_evaluation(score(policy.act, args, run.videos(args.capture_video)))
         if args.export_onnx:
-            export_onnx(agent.value, run.folder, args)
+            export_onnx(policy, run.folder, args)
         run.finish()
     return run.folder
 
@@ -313,15 +324,15 @@ def score(act: Act, args: Args, videos: list[Path]) -> evaluation.Scores:
         return evaluation.play(envs, lambda obs: act(obs.astype(np.float32)).clip(low, high), args, videos)
 
 
-def export_onnx(state: State, folder: Path, args: Args) -> None:
-    act = partial(choose_actions, state.actor, state.bounds, args=replace(args, bf16=False))
+def export_onnx(policy: Policy, folder: Path, args: Args) -> None:
+    act = partial(choose_actions, policy.agent.value.actor, policy.env_bounds, args=replace(args, bf16=False))
     export.write_function(act, mean=0, var=1, folder=folder)
 
 
 def load_weights(folder: str, args: Args) -> Policy:
     obs_size, space = gym_vector.spaces(make_env, args)
-    state = initial_state(obs_size, *finite_bounds(space, args.unbounded_scale), args)
-    policy = Policy(jax_setup.Held(state), args)
+    low, high = finite_bounds(space, args.unbounded_scale)
+    policy = Policy(jax_setup.Held(initial_state(obs_size, low, high, args)), bounds_between(low, high), args)
     evaluation.load(policy, folder, __file__)
     return policy
 
@@ -336,12 +347,16 @@ def evaluate(args: Args) -> dict[str, float]:
     jax_setup.set_up(args)
     policy = load_weights(str(args.evaluate), args)
     if args.export_onnx:
-        export_onnx(policy.agent.value, Path(str(args.evaluate)), args)
+        export_onnx(policy, Path(str(args.evaluate)), args)
     return score(policy.act, args, evaluation.videos(args, each_episode=True)).summary()
 
 
 # Presets. A row is for the ids that its patterns match, and later rows win.
 
+TASKS: cli.Table = {  # the published scores on these are of a learner that works in their own units
+    "Pendulum-v1 InvertedPendulum-v? Pusher-v? Humanoid-v? HumanoidStandup-v?": {"rescale_actions": False},
+    "dm_control/quadruped-*": {"rescale_actions": False},
+}
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 400_000,
@@ -359,7 +374,8 @@ FAST: cli.Table = {
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
+    fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
+    return {f"task {args.env_id}": cli.matching(TASKS, args.env_id), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

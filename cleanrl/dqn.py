@@ -14,7 +14,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import gymnasium as gym
 import numpy as np
@@ -24,13 +24,13 @@ from torch import Tensor, nn
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
-from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations
+from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_masks, last_observations
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "dqn"  # a run folder opens only in a script with the same value
-TAKES = Takes((gym.spaces.Discrete,))
+TAKES = Takes((gym.spaces.Discrete,), last_masks=True)
 
 
 @dataclass
@@ -55,6 +55,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
+    action_masks: bool = field(default=True, metadata={"formerly": False})
+    """obey the env's action_masks(), or its info["action_mask"], if it has either"""
 
     save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
     torch_deterministic: bool = True  # make cuDNN deterministic
@@ -80,6 +82,11 @@ def make_env(env_id: str, render_mode: str | None = None, args: Args | None = No
 # Networks
 
 
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Scores [..., action], in which a forbidden action has the lowest that there is, and no gradient."""
+    return scores if mask is None else scores.where(mask, torch.finfo(scores.dtype).min)
+
+
 class Policy(nn.Module):
     """What acts and is exported. `q` gives each action's value; called, the policy gives the best action."""
 
@@ -94,8 +101,8 @@ class Policy(nn.Module):
             self.q.extend([nn.Linear(inputs, outputs), nn.ReLU()])
         self.q.append(nn.Linear(sizes[-1], self.num_actions))
 
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.start + self.q(obs.float()).argmax(-1)
+    def forward(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.start + masked(self.q(obs.float()), mask).argmax(-1)
 
 
 class Agent(nn.Module):
@@ -117,11 +124,13 @@ class Batch(TypedDict):
     rewards: Tensor
     terminated: Tensor  # 1 or 0; a time limit is 0
     next_obs: Tensor  # where an episode ended, its true last observation
+    next_mask: NotRequired[Tensor]  # [sample, action]: what is allowed there
 
 
 def td_targets(agent: Agent, batch: Batch, args: Args) -> Tensor:
-    """y = r + gamma max Q'(s', a). Only termination removes the second term; a time limit does not."""
-    return batch["rewards"] + args.gamma * (1 - batch["terminated"]) * agent.target(batch["next_obs"]).amax(-1)
+    """y = r + gamma max Q'(s', a), over the allowed a. Only termination removes the last term; a limit does not."""
+    next_values = masked(agent.target(batch["next_obs"]), batch.get("next_mask")).amax(-1)
+    return batch["rewards"] + args.gamma * (1 - batch["terminated"]) * next_values
 
 
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
@@ -151,19 +160,21 @@ def gradient_step(agent: Agent, batch: Batch, args: Args) -> dict[str, Tensor]:
 
 # Training
 
+Mask = np.ndarray | None  # [env, action], true where allowed; None if the env has no masks
 LARGEST_SAVED_REPLAY = 2e9  # bytes; a larger buffer is saved only with --save-replay
 
 
 class ReplayBuffer(Ring):
     """The newest transitions, in the host's memory."""
 
-    def __init__(self, obs_size: int, args: Args) -> None:
+    def __init__(self, obs_size: int, num_actions: int, args: Args) -> None:
         size = min(args.buffer_size, args.total_timesteps) // args.num_envs * args.num_envs
         vectors = {"obs": (obs_size,), "next_obs": (obs_size,)}
-        super().__init__(size, {**vectors, "picks": (), "rewards": (), "terminated": ()})
+        masks = {"next_mask": (num_actions,)} if args.action_masks else {}
+        super().__init__(size, {**vectors, **masks, "picks": (), "rewards": (), "terminated": ()}, flags=("next_mask",))
         self.largest_saved = LARGEST_SAVED_REPLAY
 
-    def add(self, **rows: np.ndarray) -> None:
+    def add(self, **rows: Any) -> None:
         start = self.written % self.size
         count = len(rows["obs"])
         for name, column in self.columns.items():
@@ -176,29 +187,39 @@ class ReplayBuffer(Ring):
 
 
 @compiled(small=True)
-def greedy(policy: Policy, obs: Tensor) -> Tensor:
-    return policy.q(obs.float()).argmax(-1)
+def greedy(policy: Policy, obs: Tensor, mask: Tensor | None) -> Tensor:
+    return masked(policy.q(obs.float()), mask).argmax(-1)
+
+
+def random_picks(count: int, num_actions: int, mask: Mask, rng: np.random.Generator) -> np.ndarray:
+    """Uniform over the allowed actions."""
+    return rng.integers(num_actions, size=count) if mask is None else (rng.random(mask.shape) + mask).argmax(1)
 
 
 def step_envs(
     envs: VectorEnv,
     obs: np.ndarray,
+    mask: Mask,
     policy: Policy,
     epsilon: float,
     rng: np.random.Generator,
     replay: ReplayBuffer,
     run: Run,
-) -> np.ndarray:
-    """One epsilon-greedy step of every env, into the replay buffer. Returns the observations to act on next."""
+) -> tuple[np.ndarray, Mask]:
+    """One epsilon-greedy step of every env, into the replay buffer. Returns what to act on next."""
     exploring = rng.random(len(obs)) < epsilon
     explorers = np.count_nonzero(exploring)
-    picks = greedy(policy, torch.from_numpy(obs)).numpy() if explorers < len(obs) else np.zeros(len(obs), int)
+    picks = np.zeros(len(obs), int)
+    if explorers < len(obs):
+        picks = greedy(policy, torch.from_numpy(obs), None if mask is None else torch.from_numpy(mask)).numpy()
     if explorers:
-        picks = np.where(exploring, rng.integers(policy.num_actions, size=len(obs)), picks)
+        picks = np.where(exploring, random_picks(len(obs), policy.num_actions, mask, rng), picks)
     new_obs, rewards, terminated, _, info = envs.step(policy.start + picks)
     run.record(info)
-    replay.add(obs=obs, picks=picks, rewards=rewards, terminated=terminated, next_obs=last_observations(new_obs, info))
-    return new_obs
+    next_obs = last_observations(new_obs, info)
+    next_mask = True if mask is None else last_masks(info)
+    replay.add(obs=obs, picks=picks, rewards=rewards, terminated=terminated, next_obs=next_obs, next_mask=next_mask)
+    return new_obs, info.get("action_mask")
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
@@ -213,8 +234,8 @@ def train(args: Args) -> Path:
     machine.require_memory(32 * work, "an update", "--batch-size")
     envs = gym_vector.training_envs(make_env, args, takes=TAKES)
     obs_size = Sizes.of(envs).obs_size
-    replay = ReplayBuffer(obs_size, args)
     policy = Policy(obs_size, envs.single_action_space, args)  # it stays on the CPU, beside the simulator
+    replay = ReplayBuffer(obs_size, policy.num_actions, args)
     agent = Agent(policy.q if device.type == "cpu" else deepcopy(policy.q), args).to(device)
     rng = np.random.default_rng(args.seed)
     modules = {"agent": agent, "policy": policy}
@@ -223,13 +244,14 @@ def train(args: Args) -> Path:
     metrics = {}
 
     with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
-        obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        obs, info = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        mask = info.get("action_mask")
         for _ in run.refilling(replay):
-            obs = step_envs(envs, obs, policy, epsilon_at(run.step / total, args), rng, replay, run)
+            obs, mask = step_envs(envs, obs, mask, policy, epsilon_at(run.step / total, args), rng, replay, run)
         for progress in run.iterations(args.checkpoint_interval):
             epsilon = epsilon_at(progress, args)
             for _ in range(args.train_frequency):
-                obs = step_envs(envs, obs, policy, epsilon, rng, replay, run)
+                obs, mask = step_envs(envs, obs, mask, policy, epsilon, rng, replay, run)
             if run.step > args.learning_starts:
                 sampled = replay.sample(rng, args.batch_size)
                 batch: Any = {name: torch.from_numpy(column).to(device) for name, column in sampled.items()}

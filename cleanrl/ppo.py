@@ -55,7 +55,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
     max_grad_norm: flags.Positive = 0.5  # limit on the joint gradient norm of actor and critic
     target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
-    norm_obs: bool = False  # standardise observations with running statistics
+    norm_obs: bool = False  # standardise observations with running statistics, but for their one-hot parts
     norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
@@ -63,6 +63,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     num_workers: flags.Few | None = None  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     action_masks: bool = True  # obey the env's action_masks(), or its info["action_mask"], if it has either
+    eval_sampling: bool = False  # sample the actions in evaluation, as in training, rather than take the likeliest
     torch_deterministic: bool = True  # make cuDNN deterministic
 
     @property
@@ -122,8 +123,15 @@ def masked(logits: Tensor, allowed: Tensor) -> Tensor:
     return logits.unflatten(-1, allowed.shape[-2:]).where(allowed, torch.finfo(logits.dtype).min)
 
 
+def pick(logits: Tensor, sampling: bool) -> Tensor:
+    """The likeliest choice. Gumbel noise makes it a sample."""
+    return (logits - torch.empty_like(logits).exponential_().log() if sampling else logits).argmax(-1)
+
+
 class Policy(nn.Module):
     """What acts and is exported: raw observation to the likeliest action. It stays on the CPU, beside the simulator."""
+
+    takes_float64 = True  # in which a reading far from 0 keeps its last digits
 
     def __init__(self, obs_size: int, space: Any, args: Args) -> None:
         super().__init__()
@@ -132,19 +140,24 @@ class Policy(nn.Module):
         self.norm_obs = args.norm_obs
         self.mean = nn.Buffer(torch.zeros(obs_size).double())
         self.var = nn.Buffer(torch.ones(obs_size).double())
-        self.count = nn.Buffer(torch.tensor([1e-4], dtype=torch.float64))
+        self.count = nn.Buffer(torch.zeros(1).double())
+        self.one_hot = nn.Buffer(torch.zeros(obs_size).bool(), persistent=False)  # what has only ever been 0 or 1
 
     def normalise(self, obs: Tensor) -> Tensor:
-        return (((obs - self.mean) / (self.var + 1e-8).sqrt()).clamp(-10, 10) if self.norm_obs else obs).float()
+        if not self.norm_obs:
+            return obs.float()
+        standardised = (obs - self.mean) / (self.var + 1e-8).sqrt()  # this would magnify a rare one-hot state
+        return obs.double().where(self.one_hot, standardised).float().clamp(-10, 10)
 
     def observe(self, obs: Tensor) -> Tensor:
         """Add raw observations to the statistics, then normalise them."""
+        self.one_hot[:] = (self.one_hot | (self.count == 0)) & ((obs == 0) | (obs == 1)).all(0)
         self.mean[:], self.var[:], self.count[:] = merge_moments(self.mean, self.var, self.count, obs)
         return self.normalise(obs)
 
-    def forward(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, obs: Tensor, mask: Tensor | None = None, sampling: bool = False) -> Tensor:
         logits = masked(self.actor(self.normalise(obs)), self.menu.allowed(mask))
-        return self.menu.actions(logits.argmax(-1))
+        return self.menu.actions(pick(logits, sampling))
 
 
 class Agent(nn.Module):
@@ -327,7 +340,7 @@ def train(args: Args) -> Path:
     policy = Policy(obs_size, envs.single_action_space, args)
     agent = Agent(obs_size, policy.actor, args).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
-    scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 1e-4)}
+    scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 0.0)}
     modules = {"agent": agent, "policy": policy, "optimiser": optimiser}
     state = {"modules": modules, "scaler": scaler, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.batch_size * args.batch_size
@@ -360,9 +373,9 @@ def train(args: Args) -> Path:
 
 
 def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
-    """Play the likeliest allowed action, on seeds of its own. The first episodes go to `videos`."""
+    """Play the likeliest allowed action, or a sample, on seeds of its own. The first episodes go to `videos`."""
     with closing(gym_vector.evaluation_envs(make_env, args, filmed=bool(videos), takes=TAKES)) as envs:
-        return evaluation.play(envs, evaluation.Player(policy), args, videos)
+        return evaluation.play(envs, evaluation.Player(policy, sampling=args.eval_sampling), args, videos)
 
 
 def load_policy(folder: str, args: Args) -> Policy:
@@ -394,7 +407,7 @@ FAST: cli.Table = {
         "update_epochs": 8,
         "clip_vloss": False,
     },
-    "Taxi-v?": {"total_timesteps": 1_000_000, "norm_obs": False},  # standardising would magnify its rare one-hot states
+    "Taxi-v?": {"total_timesteps": 1_000_000},
 }
 
 

@@ -61,6 +61,9 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
+    action_masks: bool = field(default=True, metadata={"formerly": False})
+    """obey the env's action_masks(), or its info["action_mask"], if it has either"""
+    eval_sampling: bool = False  # sample the actions in evaluation, as in training, rather than take the likeliest
     screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
 
     bf16: bool = False  # convolutions and products in bfloat16, on a CPU that has it in hardware
@@ -97,20 +100,27 @@ def make_env(env_id: str, render_mode: str | None = None, args: Args | None = No
 class Channels(nn.Module):
     """Flat pixels to images [batch, channel, height, width], channels last in memory. In [0, 1] unless it observes."""
 
-    def __init__(self, layout: pixels.Layout) -> None:
+    def __init__(self, layout: pixels.Layout, bounds: pixels.Bounds) -> None:
         super().__init__()
         self.layout = layout
+        self.low = nn.Buffer(torch.tensor(bounds.low), persistent=False)
+        self.span = nn.Buffer(torch.tensor(bounds.span), persistent=False)
         self.mean = nn.Buffer(torch.zeros(math.prod(layout)))
         self.std = nn.Buffer(torch.tensor(255.0))  # one for all pixels, or those that seldom change would be blown up
         self.count = nn.Buffer(torch.tensor(0.0))
 
+    def stretched(self, obs: Tensor) -> Tensor:
+        """From the space's bounds to [0, 255], which the statistics are in."""
+        return (obs - self.low) * (255 / self.span)
+
     def observe(self, obs: Tensor) -> None:
+        obs = self.stretched(obs)
         self.count.add_(1)
-        self.mean.lerp_(obs.float().mean(0), 1 / self.count)
+        self.mean.lerp_(obs.mean(0), 1 / self.count)
         self.std.lerp_((obs - self.mean).std().clamp(min=8), 1 / self.count)
 
     def forward(self, obs: Tensor) -> Tensor:
-        frames = ((obs - self.mean) / self.std).unflatten(1, self.layout)
+        frames = ((self.stretched(obs) - self.mean) / self.std).unflatten(1, self.layout)
         return frames.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
 
 
@@ -126,15 +136,25 @@ def convolutions(layout: pixels.Layout, width: int) -> list[nn.Module]:
     ]
 
 
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Scores [..., action], in which a forbidden action has the lowest that there is, and no gradient."""
+    return scores if mask is None else scores.where(mask, torch.finfo(scores.dtype).min)
+
+
+def pick(logits: Tensor, sampling: bool) -> Tensor:
+    """The likeliest choice. Gumbel noise makes it a sample."""
+    return (logits - torch.empty_like(logits).exponential_().log() if sampling else logits).argmax(-1)
+
+
 class Agent(nn.Module):
     """What is learnt, acts and is exported. Called, it maps flat pixels to the likeliest action."""
 
     @machine.one_torch_thread()  # or the first weights would depend on the number of cores
-    def __init__(self, obs_size: int, space: Any, layout: Any, args: Args) -> None:
+    def __init__(self, obs_size: int, space: Any, layout: Any, bounds: Any, args: Args) -> None:
         super().__init__()
         self.obs_size = obs_size
         self.start = int(space.start)
-        self.trunk: Any = nn.Sequential(Channels(layout))
+        self.trunk: Any = nn.Sequential(Channels(layout, bounds))
         for layer in convolutions(layout, args.channels):
             self.trunk.extend([initialised(layer, math.sqrt(2)), nn.ReLU()])
         features = self.trunk(torch.zeros(1, obs_size)).numel()
@@ -147,8 +167,8 @@ class Agent(nn.Module):
             features = self.trunk(obs).float()
         return self.actor(features), self.critic(features).squeeze(-1)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.start + self.actor(self.trunk(obs.float())).argmax(-1)
+    def forward(self, obs: Tensor, mask: Tensor | None = None, sampling: bool = False) -> Tensor:
+        return self.start + pick(masked(self.actor(self.trunk(obs.float())), mask), sampling)
 
 
 def initialised(layer: Any, gain: float) -> Any:
@@ -166,7 +186,7 @@ Batch = dict[str, Tensor]  # columns [transition, ...], which `roll_out` names
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on a minibatch, and metrics, each of which is logged as losses/<name>."""
     logits, values = agent.logits_and_values(batch["obs"], args.bf16)
-    log_probs = logits.log_softmax(-1)
+    log_probs = masked(logits, batch["allowed"]).log_softmax(-1)
     log_ratio = log_probs.gather(-1, batch["picks"][:, None]).squeeze(-1) - batch["log_probs"]
     ratio = log_ratio.exp()
     advantages = batch["advantages"]
@@ -181,7 +201,7 @@ def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[s
         errors = torch.maximum(errors, (clipped_values - batch["returns"]).square())
     value_loss = 0.5 * errors.mean()
 
-    entropy = -(log_probs.exp() * log_probs).sum(-1).mean()
+    entropy = -(log_probs.exp() * log_probs.where(batch["allowed"], 0)).sum(-1).mean()
     loss = policy_loss - args.ent_coef * entropy + args.vf_coef * value_loss
     metrics = {
         "policy_loss": policy_loss,
@@ -207,16 +227,19 @@ def compute_gae(rollout: Rollout, values: np.ndarray, next_values: np.ndarray, a
 
 
 @compiled()
-def act(agent: Agent, obs: Tensor, noise: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor]:
+def act(agent: Agent, obs: Tensor, allowed: Tensor, noise: Tensor, args: Args) -> tuple[Tensor, Tensor, Tensor]:
     """The picks, which Gumbel noise makes a sample, their log-probabilities, and the values."""
     logits, values = agent.logits_and_values(obs, args.bf16)
+    logits = masked(logits, allowed)
     picks = (logits + noise).argmax(-1)
     return picks, logits.log_softmax(-1).gather(-1, picks[:, None]).squeeze(-1), values
 
 
 @torch.no_grad()
-def roll_out(envs: VectorEnv, obs: np.ndarray, agent: Agent, games: deque[float], run: Run, args: Args) -> Batch:
-    """An iteration's steps, scored. It leaves in `obs` what the next one starts from, and adds scores to `games`."""
+def roll_out(
+    envs: VectorEnv, obs: np.ndarray, mask: np.ndarray, agent: Agent, games: deque[float], run: Run, args: Args
+) -> Batch:
+    """An iteration's steps, scored. It leaves in `obs` and `mask` what the next starts from, and scores in `games`."""
     device = next(agent.parameters()).device
 
     def value(images: np.ndarray) -> np.ndarray:
@@ -228,9 +251,12 @@ def roll_out(envs: VectorEnv, obs: np.ndarray, agent: Agent, games: deque[float]
     columns = defaultdict(list)
     for t in range(args.num_steps):
         all_obs[t] = torch.from_numpy(obs)
-        picks, log_probs, values = act(agent, all_obs[t], noise[t], args)
+        allowed = torch.tensor(mask, device=device)
+        picks, log_probs, values = act(agent, all_obs[t], allowed, noise[t], args)
         obs[:], rewards, terminated, truncated, info = envs.step(agent.start + picks.cpu().numpy())
+        mask[:] = info.get("action_mask", True)
         run.record(info)
+        columns["allowed"].append(allowed)
         columns["picks"].append(picks)
         columns["log_probs"].append(log_probs)
         columns["values"].append(values)
@@ -247,6 +273,7 @@ def roll_out(envs: VectorEnv, obs: np.ndarray, agent: Agent, games: deque[float]
     advantages = compute_gae(rollout, estimates[:-1], next_values, args)
     return {
         "obs": all_obs.flatten(0, 1),  # [transition, obs_size], uint8
+        "allowed": rollout["allowed"].flatten(0, 1),  # [transition, action]: the mask that it was sampled under
         "picks": rollout["picks"].flatten(),  # the actions, counted from 0
         "log_probs": rollout["log_probs"].flatten(),
         "values": rollout["values"].flatten(),
@@ -279,7 +306,7 @@ def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
-WARM_START = WarmStart(fresh=("games",))
+WARM_START = WarmStart(fresh=("games", "agent.trunk.0.low", "agent.trunk.0.span"))
 
 
 def train(args: Args) -> Path:
@@ -290,7 +317,8 @@ def train(args: Args) -> Path:
     obs_size = Sizes.of(envs).obs_size
     size = obs_size * (args.batch_size + 16 * args.minibatch_size)
     machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
-    agent = Agent(obs_size, envs.single_action_space, pixels.layout_of_envs(envs), args).to(device)
+    layout = pixels.layout_of_envs(envs)
+    agent = Agent(obs_size, envs.single_action_space, layout, pixels.bounds_of_envs(envs), args).to(device)
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
     games: deque[float] = deque(maxlen=20)  # the latest scores
     modules = {"agent": agent, "optimiser": optimiser}
@@ -298,11 +326,12 @@ def train(args: Args) -> Path:
     total = args.total_timesteps // args.batch_size * args.batch_size
 
     with Run(args, ALGORITHM, __file__, state, agent, total, WARM_START, device=device) as run:
-        obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        obs, info = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        mask = info.get("action_mask", np.ones((envs.num_envs, agent.actor.out_features), bool))
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
             optim.set_learning_rate(optimiser, learning_rate)
-            batch = roll_out(envs, obs, agent, games, run, args)
+            batch = roll_out(envs, obs, mask, agent, games, run, args)
             metrics = learn(agent, optimiser, batch, args)
             if args.norm_obs:
                 agent.trunk[0].observe(batch["obs"][-args.num_envs :])
@@ -322,9 +351,9 @@ def train(args: Args) -> Path:
 
 
 def score(agent: Agent, args: Args, videos: list[Path]) -> evaluation.Scores:
-    """Play the likeliest action, on seeds of its own. The first episodes go to `videos`."""
+    """Play the likeliest allowed action, or a sample, on seeds of its own. The first episodes go to `videos`."""
     with closing(gym_vector.evaluation_envs(make_env, args, filmed=bool(videos), takes=TAKES)) as envs:
-        return evaluation.play(envs, evaluation.Player(agent), args, videos)
+        return evaluation.play(envs, evaluation.Player(agent, sampling=args.eval_sampling), args, videos)
 
 
 def export_onnx(agent: Agent, folder: Path) -> None:
@@ -332,7 +361,7 @@ def export_onnx(agent: Agent, folder: Path) -> None:
 
 
 def load_policy(folder: str, args: Args) -> Agent:
-    agent = Agent(*gym_vector.spaces(make_env, args), pixels.layout_of_run(folder), args)
+    agent = Agent(*gym_vector.spaces(make_env, args), pixels.layout_of_run(folder), pixels.bounds_of_run(folder), args)
     evaluation.load(agent, folder, __file__)
     return agent
 

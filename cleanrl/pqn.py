@@ -26,13 +26,13 @@ from torch.optim import Optimizer
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
-from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_observations, pixels
+from cleanrl_utils.envs import Sizes, Takes, gym_task, gym_vector, last_masks, last_observations, pixels
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
 
 ALGORITHM = "pqn"  # a run folder opens only in a script with the same value
-TAKES = Takes((gym.spaces.Discrete,), images=None)
+TAKES = Takes((gym.spaces.Discrete,), images=None, last_masks=True)
 
 
 @dataclass
@@ -58,6 +58,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
     num_workers: flags.Few | None = None  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
+    action_masks: bool = field(default=True, metadata={"formerly": False})
+    """obey the env's action_masks(), or its info["action_mask"], if it has either"""
     screen_size: Annotated[int, flags.Range(8, 210)] = 84  # height and width of an Atari game's frames
     torch_deterministic: bool = True  # make cuDNN deterministic
 
@@ -92,13 +94,15 @@ def make_env(env_id: str, render_mode: str | None = None, args: Args | None = No
 class Channels(nn.Module):
     """Flat pixels to images [batch, channel, height, width] in [0, 1], with the channels last in memory."""
 
-    def __init__(self, layout: pixels.Layout) -> None:
+    def __init__(self, layout: pixels.Layout, bounds: pixels.Bounds) -> None:
         super().__init__()
         self.layout = layout
+        self.low = nn.Buffer(torch.tensor(bounds.low), persistent=False)
+        self.span = nn.Buffer(torch.tensor(bounds.span), persistent=False)
 
     def forward(self, obs: Tensor) -> Tensor:
-        frames = obs.unflatten(1, self.layout).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
-        return frames.permute(0, 3, 1, 2) / 255
+        frames = ((obs - self.low) / self.span).unflatten(1, self.layout)
+        return frames.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
 
 
 def convolutions(layout: pixels.Layout, width: int) -> list[nn.Module]:
@@ -113,11 +117,16 @@ def convolutions(layout: pixels.Layout, width: int) -> list[nn.Module]:
     ]
 
 
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Scores [..., action], in which a forbidden action has the lowest that there is, and no gradient."""
+    return scores if mask is None else scores.where(mask, torch.finfo(scores.dtype).min)
+
+
 class Agent(nn.Module):
     """What is learnt, acts and is exported. `q` gives each action's value; called, the agent gives the best action."""
 
     @machine.one_torch_thread()  # or the first weights would depend on the number of cores
-    def __init__(self, obs_size: int, space: Any, layout: pixels.Layout | None, args: Args) -> None:
+    def __init__(self, obs_size: int, space: Any, layout: pixels.Layout | None, bounds: Any, args: Args) -> None:
         super().__init__()
         self.obs_size = obs_size
         self.obs_type = torch.uint8 if layout else torch.float32
@@ -136,7 +145,7 @@ class Agent(nn.Module):
             return self.q(torch.zeros(1, obs_size)).shape[1:]
 
         if layout:
-            self.q.append(Channels(layout))
+            self.q.append(Channels(layout, bounds))
             for layer in convolutions(layout, args.channels):
                 add(layer)
             self.q.append(nn.Flatten())
@@ -144,12 +153,13 @@ class Agent(nn.Module):
             add(nn.Linear(shape().numel(), size))
         add(nn.Linear(shape().numel(), self.num_actions), hidden=False)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        return self.start + self.q(obs.float()).argmax(-1)
+    def forward(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.start + masked(self.q(obs.float()), mask).argmax(-1)
 
 
 # The maths
 
+Mask = np.ndarray | None  # [env, action], true where allowed; None if the env has no masks
 Rollout = dict[str, Any]  # columns [step, env, ...], which `roll_out` names
 Batch = dict[str, Tensor]  # columns [transition, ...], which `roll_out` names
 
@@ -179,21 +189,34 @@ def epsilon_at(progress: float, args: Args) -> float:
 
 
 @compiled()
-def act(agent: Agent, obs: Tensor, exploring: Tensor, random_picks: Tensor) -> tuple[Tensor, Tensor]:
-    """The picks, and the best action's value."""
-    values, best = agent.q(obs).max(-1)
+def act(
+    agent: Agent, obs: Tensor, mask: Tensor | None, exploring: Tensor, random_picks: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The picks, and the best allowed action's value."""
+    values, best = masked(agent.q(obs), mask).max(-1)
     return random_picks.where(exploring, best), values
 
 
 @torch.no_grad()
 def roll_out(
-    envs: VectorEnv, obs: np.ndarray, agent: Agent, epsilon: float, games: deque[float], run: Run, args: Args
+    envs: VectorEnv,
+    obs: np.ndarray,
+    mask: Mask,
+    agent: Agent,
+    epsilon: float,
+    games: deque[float],
+    run: Run,
+    args: Args,
 ) -> Batch:
-    """An iteration's steps, scored. It leaves in `obs` what the next one starts from, and adds scores to `games`."""
+    """An iteration's steps, scored. It leaves in `obs` and `mask` what the next starts from, and scores in `games`."""
     device = next(agent.parameters()).device
 
-    def value(rows: np.ndarray) -> np.ndarray:
-        return agent.q(torch.tensor(rows, dtype=agent.obs_type, device=device)).amax(-1).cpu().numpy()
+    def on_device(mask: Mask) -> Tensor | None:
+        return None if mask is None else torch.tensor(mask, device=device)
+
+    def value(rows: np.ndarray, mask: Mask) -> np.ndarray:
+        values = agent.q(torch.tensor(rows, dtype=agent.obs_type, device=device))
+        return masked(values, on_device(mask)).amax(-1).cpu().numpy()
 
     shape = args.num_steps, envs.num_envs
     all_obs = torch.empty(*shape, agent.obs_size, dtype=agent.obs_type, device=device)
@@ -203,8 +226,12 @@ def roll_out(
     columns = defaultdict(list)
     for t in range(args.num_steps):
         all_obs[t] = torch.from_numpy(obs)
-        picks, values = act(agent, all_obs[t], exploring[t], random_picks[t])
+        if mask is not None:
+            random_picks[t] = torch.from_numpy(mask).float().multinomial(1)[:, 0]
+        picks, values = act(agent, all_obs[t], on_device(mask), exploring[t], random_picks[t])
         obs[:], rewards, terminated, truncated, info = envs.step(agent.start + picks.cpu().numpy())
+        if mask is not None:
+            mask[:] = info["action_mask"]
         run.record(info)
         columns["picks"].append(picks)
         columns["values"].append(values)
@@ -212,11 +239,11 @@ def roll_out(
         columns["terminated"].append(terminated)
         columns["ended"].append(terminated | truncated)
         if truncated.any():
-            last_values[t] = value(last_observations(obs, info))
+            last_values[t] = value(last_observations(obs, info), last_masks(info))
         if "_episode" in info:
             games.extend(info["episode"]["r"][info["_episode"]].tolist())
     rollout = stacked(columns)
-    following = np.vstack([rollout["values"][1:].cpu().numpy(), value(obs)])
+    following = np.vstack([rollout["values"][1:].cpu().numpy(), value(obs, mask)])
     returns = lambda_returns(rollout, np.where(rollout["ended"], last_values, following), args)
     return {
         "obs": all_obs.flatten(0, 1),  # [transition, obs_size]
@@ -242,7 +269,7 @@ def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
-WARM_START = WarmStart(fresh=("games",))
+WARM_START = WarmStart(fresh=("games", "agent.q.0.low", "agent.q.0.span"))
 
 
 def train(args: Args) -> Path:
@@ -253,7 +280,8 @@ def train(args: Args) -> Path:
     obs_size = Sizes.of(envs).obs_size
     size = 4 * (obs_size + sum(args.hidden_sizes)) * args.batch_size
     machine.require_memory(size, "a rollout", "--num-envs or --num-steps")
-    agent = Agent(obs_size, envs.single_action_space, pixels.layout_of_envs(envs), args).to(device)
+    layout = pixels.layout_of_envs(envs)
+    agent = Agent(obs_size, envs.single_action_space, layout, pixels.bounds_of_envs(envs), args).to(device)
     optimiser = optim.RAdam(agent.parameters(), args.learning_rate)
     games: deque[float] = deque(maxlen=20)  # the latest scores
     modules = {"agent": agent, "optimiser": optimiser}
@@ -261,12 +289,13 @@ def train(args: Args) -> Path:
     total = args.total_timesteps // args.batch_size * args.batch_size
 
     with Run(args, ALGORITHM, __file__, state, agent, total, WARM_START, device=device) as run:
-        obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        obs, info = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
+        mask = info.get("action_mask")
         for progress in run.iterations(args.checkpoint_interval):
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)
             optim.set_learning_rate(optimiser, learning_rate)
             epsilon = epsilon_at(progress, args)
-            metrics = learn(agent, optimiser, roll_out(envs, obs, agent, epsilon, games, run, args), args)
+            metrics = learn(agent, optimiser, roll_out(envs, obs, mask, agent, epsilon, games, run, args), args)
             average = {"charts/avg_episodic_return": np.mean(games)} if games else {}
             run.log({**metrics, **average, "charts/learning_rate": learning_rate, "charts/epsilon": epsilon})
             if args.eval_episodes and run.due(args.eval_interval):
@@ -293,7 +322,7 @@ def export_onnx(agent: Agent, folder: Path) -> None:
 
 
 def load_policy(folder: str, args: Args) -> Agent:
-    agent = Agent(*gym_vector.spaces(make_env, args), pixels.layout_of_run(folder), args)
+    agent = Agent(*gym_vector.spaces(make_env, args), pixels.layout_of_run(folder), pixels.bounds_of_run(folder), args)
     evaluation.load(agent, folder, __file__)
     return agent
 

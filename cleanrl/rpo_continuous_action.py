@@ -25,7 +25,7 @@ from torch.optim import Optimizer
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
-from cleanrl_utils.envs import Sizes, gym_task, gym_vector, last_observations
+from cleanrl_utils.envs import Sizes, finite_bounds, gym_task, gym_vector, last_observations
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import stacked
@@ -62,7 +62,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
     short_envs: flags.Share = 0.0  # share of the envs that restart after a tenth of the time limit, to practise starts
-    rescale_actions: bool = False  # act in [-1, 1], stretched to the bounds, rather than in the env's own units
+    rescale_actions: bool = True  # act in [-1, 1], stretched to the bounds, rather than in the env's own units
     torch_deterministic: bool = True  # make cuDNN deterministic
 
     @property
@@ -116,23 +116,38 @@ class Agent(nn.Module):
 class Policy(nn.Module):
     """What acts and is exported: raw observation to bounded action. It stays on the CPU, beside the simulator."""
 
+    takes_float64 = True  # in which a reading far from 0 keeps its last digits
+
     def __init__(self, obs_size: int, space: Any, args: Args) -> None:
         super().__init__()
         self.actor = make_actor(obs_size, space.low.size, args).requires_grad_(False)  # it copies the agent's
         self.mean = nn.Buffer(torch.zeros(obs_size).double())
         self.var = nn.Buffer(torch.ones(obs_size).double())
-        self.count = nn.Buffer(torch.tensor([1e-4], dtype=torch.float64))
+        self.count = nn.Buffer(torch.zeros(1).double())
+        self.one_hot = nn.Buffer(torch.zeros(obs_size).bool(), persistent=False)  # what has only ever been 0 or 1
         self.low = nn.Buffer(torch.tensor(space.low.ravel()).double())
         self.high = nn.Buffer(torch.tensor(space.high.ravel()).double())
-        rescaled = (self.high - self.low < 1e9) & args.rescale_actions  # MuJoCo writes "unbounded" as 1e10
-        self.centre = nn.Buffer(torch.where(rescaled, (self.high + self.low) / 2, 0))
-        self.scale = nn.Buffer(torch.where(rescaled, (self.high - self.low) / 2, 1))
+        low, high = map(torch.tensor, finite_bounds(space, 1))
+        self.centre = nn.Buffer((high + low) / 2 if args.rescale_actions else torch.zeros_like(low))
+        self.scale = nn.Buffer((high - low) / 2 if args.rescale_actions else torch.ones_like(low))
+
+    def stretch_to(self, space: Any) -> None:
+        """Take other bounds. Each action keeps its place between them."""
+        old_low, old_high = map(torch.tensor, finite_bounds(self, 1))
+        low, high = map(torch.tensor, finite_bounds(space, 1))
+        ratio = torch.where(old_high > old_low, (high - low) / (old_high - old_low), 1)
+        self.centre += low - old_low + (ratio - 1) * (self.centre - old_low)
+        self.scale *= ratio
+        self.low[:] = torch.tensor(space.low.ravel())
+        self.high[:] = torch.tensor(space.high.ravel())
 
     def normalise(self, obs: Tensor) -> Tensor:
-        return ((obs - self.mean) / (self.var + 1e-8).sqrt()).float().clamp(-10, 10)
+        standardised = (obs - self.mean) / (self.var + 1e-8).sqrt()  # this would magnify a rare one-hot state
+        return obs.double().where(self.one_hot, standardised).float().clamp(-10, 10)
 
     def observe(self, obs: Tensor) -> Tensor:
         """Add raw observations to the statistics, then normalise them."""
+        self.one_hot[:] = (self.one_hot | (self.count == 0)) & ((obs == 0) | (obs == 1)).all(0)
         self.mean[:], self.var[:], self.count[:] = merge_moments(self.mean, self.var, self.count, obs)
         return self.normalise(obs)
 
@@ -297,11 +312,7 @@ def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
-WARM_START = WarmStart(
-    fresh=("policy.low", "policy.high", "policy.centre", "policy.scale", "scaler.returns"),
-    same=("rescale_actions",),
-    algorithms=("ppo", "rpo"),
-)
+WARM_START = WarmStart(fresh=("scaler.returns",), algorithms=("ppo", "rpo"))
 
 
 def train(args: Args) -> Path:
@@ -316,12 +327,13 @@ def train(args: Args) -> Path:
     policy = Policy(obs_size, envs.single_action_space, args)
     policy.actor.load_state_dict(agent.actor.state_dict())
     optimiser = optim.Adam(agent.parameters(), args.learning_rate, epsilon=1e-5)
-    scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 1e-4)}
+    scaler: dict[str, Any] = {"returns": np.zeros(envs.num_envs), "moments": (0.0, 1.0, 0.0)}
     modules = {"agent": agent, "policy": policy, "optimiser": optimiser}
     state = {"modules": modules, "scaler": scaler, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.batch_size * args.batch_size
 
     with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
+        policy.stretch_to(envs.single_action_space)  # --init-from brings the other run's bounds
         obs, info = envs.reset(seed=args.seed)
         if not info.get("continued"):  # under --resume, the saved episodes go on if the simulator allows it
             scaler["returns"][:] = 0
@@ -371,6 +383,10 @@ def evaluate(args: Args) -> dict[str, float]:
 
 # Presets. A row is for the ids that its patterns match, and later rows win.
 
+TASKS: cli.Table = {  # the published scores on these are of a learner that works in their own units
+    "Pendulum-v1 InvertedPendulum-v? Pusher-v? Humanoid-v? HumanoidStandup-v?": {"rescale_actions": False},
+    "dm_control/quadruped-*": {"rescale_actions": False},
+}
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 3_000_000,
@@ -393,7 +409,7 @@ FAST: cli.Table = {
     "dm_control/cartpole-swingup_sparse-v0": {"gamma": 0.99, "ent_coef": 0.01},
     "dm_control/dog-*": {"num_steps": 32, "num_minibatches": 4, "gae_lambda": 0.8},  # dear steps, so more updates
 }
-TASKS: cli.Table = {  # as in the published runs. With 0.5 the first four do not learn at all
+ALPHAS: cli.Table = {  # as in the published runs. With 0.5 the first four do not learn at all
     "Ant-v? InvertedDoublePendulum-v? Pusher-v? Reacher-v? HalfCheetah-v? Hopper-v? Swimmer-v?": {"rpo_alpha": 0.01},
 }
 
@@ -401,7 +417,8 @@ TASKS: cli.Table = {  # as in the published runs. With 0.5 the first four do not
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
-    return {"preset fast": fast, f"task {args.env_id}": cli.matching(TASKS, args.env_id)}
+    own = cli.matching(TASKS, args.env_id)
+    return {"published units": own, "preset fast": fast, f"task {args.env_id}": cli.matching(ALPHAS, args.env_id)}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

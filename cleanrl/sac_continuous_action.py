@@ -57,6 +57,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     num_workers: flags.Few | None = None  # further processes; by default if slow
     max_episode_steps: flags.Steps | None = None  # time limit; by default the task's own, if it registers one
     unbounded_scale: flags.Positive = 1.0  # half the range given to an action that lacks a bound
+    rescale_actions: bool = field(default=True, metadata={"formerly": False})
+    """learn with actions in [-1, 1], stretched to the bounds, rather than in the env's own units"""
 
     eval_interval: flags.Natural = 100_000  # transitions between evaluations; 0 evaluates only at the end
     save_replay: bool = False  # put the replay buffer in the checkpoint even if it is over 2 GB
@@ -96,20 +98,29 @@ class Actor(nn.Module):
         super().__init__()
         self.obs_size = obs_size
         self.network = mlp(obs_size, args.hidden_size, 2 * len(low))  # the means, then the deviations
-        self.centre = nn.Buffer(torch.tensor((high + low) / 2, dtype=torch.float32))
-        self.scale = nn.Buffer(torch.tensor((high - low) / 2, dtype=torch.float32))
+        self.env_centre = nn.Buffer(torch.tensor((high + low) / 2).float(), persistent=False)
+        self.env_scale = nn.Buffer(torch.tensor((high - low) / 2).float(), persistent=False)
+        # The learner's own units, which the losses are in. An action whose bounds are equal stays at 0.
+        self.centre = nn.Buffer(torch.zeros(len(low)) if args.rescale_actions else self.env_centre.clone())
+        self.scale = nn.Buffer(self.env_scale.sign() if args.rescale_actions else self.env_scale.clone())
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.centre + self.scale * self.network(obs).chunk(2, dim=-1)[0].tanh()
+        return self.env_centre + self.env_scale * self.network(obs).chunk(2, dim=-1)[0].tanh()
 
     def sample(self, obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions and their log densities, in the env's units. `noise` is standard normal."""
+        """Actions and their log densities, in the learner's units. `noise` is standard normal."""
         mean, spread = self.network(obs).chunk(2, dim=-1)
         log_std = -5 + 3.5 * (spread.tanh() + 1)
         squashed = (mean + log_std.exp() * noise).tanh()
         gaussian = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi)
-        slope = self.scale * (1 - squashed.square())
+        slope = self.scale.where(self.scale > 0, 1) * (1 - squashed.square())
         return self.centre + self.scale * squashed, (gaussian - (slope + 1e-6).log()).sum(-1)
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        return self.env_centre + self.env_scale * (actions - self.centre) / self.scale.clamp(min=1e-30)
+
+    def from_env(self, actions: Tensor) -> Tensor:
+        return self.centre + self.scale * (actions - self.env_centre) / self.env_scale.clamp(min=1e-30)
 
     @torch.no_grad()
     def act(self, obs: np.ndarray) -> np.ndarray:
@@ -145,7 +156,7 @@ class Agent(nn.Module):
 
 class Batch(TypedDict):
     obs: Tensor  # [..., obs_size]
-    actions: Tensor  # [..., action_size]
+    actions: Tensor  # [..., action_size], in the env's units
     rewards: Tensor
     terminated: Tensor  # 1 or 0; a time limit is 0
     next_obs: Tensor  # where an episode ended, its true last observation
@@ -181,7 +192,8 @@ def alpha_loss(agent: Agent, obs: Tensor, noise: Tensor) -> Tensor:
 
 def critic_step(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> dict[str, Tensor]:
     targets = td_targets(agent, batch, noise, args)
-    values1, values2 = (critic(batch["obs"], batch["actions"]) for critic in agent.critics)
+    actions = agent.actor.from_env(batch["actions"])
+    values1, values2 = (critic(batch["obs"], actions) for critic in agent.critics)
     error1, error2 = ((values - targets).square().mean() for values in (values1, values2))
     optim.descend(agent.critic_adam, error1 + error2)
     due = agent.critic_steps.add_(1) % args.target_network_frequency == 0
@@ -241,7 +253,8 @@ def explore(obs: np.ndarray, actor: Actor | None, low: np.ndarray, high: np.ndar
     if actor is None:
         return rng.uniform(low, high, shape)
     inputs = (torch.as_tensor(x).float().to(actor.scale.device) for x in (obs, rng.standard_normal(shape)))
-    return actor.sample(*inputs)[0].cpu().numpy().clip(low, high)
+    actions, _ = actor.sample(*inputs)
+    return actor.to_env(actions).cpu().numpy().clip(low, high)
 
 
 def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: ReplayBuffer, run: Run) -> np.ndarray:
@@ -254,7 +267,7 @@ def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: Rep
 
 
 # --init-from takes all of another run's state but its optimisers and what is `fresh`.
-WARM_START = WarmStart(fresh=("actor.centre", "actor.scale", "critic_steps"))
+WARM_START = WarmStart(fresh=("actor.env_centre", "actor.env_scale", "critic_steps"))
 
 
 def train(args: Args) -> Path:
@@ -332,6 +345,10 @@ def evaluate(args: Args) -> dict[str, float]:
 
 # Presets. A row is for the ids that its patterns match, and later rows win.
 
+TASKS: cli.Table = {  # the published scores on these are of a learner that works in their own units
+    "Pendulum-v1 InvertedPendulum-v? Pusher-v? Humanoid-v? HumanoidStandup-v?": {"rescale_actions": False},
+    "dm_control/quadruped-*": {"rescale_actions": False},
+}
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 400_000,
@@ -347,7 +364,8 @@ FAST: cli.Table = {
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
+    fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
+    return {f"task {args.env_id}": cli.matching(TASKS, args.env_id), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

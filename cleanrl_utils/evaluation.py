@@ -72,19 +72,20 @@ class Scores(NamedTuple):
 class Player:
     """Calls a torch policy with arrays or tensors, hands it any action mask, and carries its memory between calls.
 
-    A policy with memory has a `state_size`, and maps (obs, state) to (actions, state).
+    A policy with memory has a `state_size`, and maps (obs, state) to (actions, state). It also gets the `keywords`.
     """
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: Any, **keywords: Any) -> None:
         self.policy = policy
+        self.keywords = keywords
         self.state: Any = None
 
     def __call__(self, obs: Any, mask: np.ndarray | None = None, first: Any = False) -> Any:
         """`first` is true for the rows that begin an episode."""
         import torch
 
-        masks = {} if mask is None else {"mask": torch.from_numpy(mask)}
         device = next(self.policy.parameters()).device
+        keywords = self.keywords | ({} if mask is None else {"mask": torch.as_tensor(mask, device=device)})
         inputs = torch.as_tensor(obs, device=device)
         with torch.no_grad():
             if hasattr(self.policy, "state_size"):
@@ -92,9 +93,9 @@ class Player:
                     self.state = torch.zeros(len(obs), self.policy.state_size, device=device)
                 require(len(obs) == len(self.state), "the batch has changed size, so begin again with first=True")
                 self.state[torch.as_tensor(first).expand(len(obs))] = 0
-                actions, self.state = self.policy(inputs, self.state, **masks)
+                actions, self.state = self.policy(inputs, self.state, **keywords)
             else:
-                actions = self.policy(inputs, **masks)
+                actions = self.policy(inputs, **keywords)
         return actions if torch.is_tensor(obs) else actions.cpu().numpy()
 
 

@@ -9,7 +9,7 @@ action = act(observation)
 import importlib.util
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from types import ModuleType
@@ -49,6 +49,7 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
     assert spaces
     is_torch = hasattr(network, "named_parameters")
     forward = evaluation.Player(network.eval()) if is_torch else lambda rows, mask, first: network(rows)
+    dtype = np.float64 if getattr(network, "takes_float64", False) else np.float32
 
     def act(observation: Any, mask: Any = None, first: Any = False) -> np.ndarray:
         rows, is_batch = run_spaces.inputs(observation, spaces)
@@ -56,14 +57,15 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
         require(
             np.shape(first) in ((), (len(rows),)), "first must be true, false, or one of those for each observation"
         )
+        if mask is None and spaces.get("masked") and isinstance(observation, Mapping):
+            mask = observation.get("action_mask")
         if mask is None:
             require(not spaces.get("masked"), "this policy was trained with action masks; call act(observation, mask)")
         else:
             require(Settings.of(args).action_masks is not None, "this policy cannot take an action mask")
             mask = _mask_rows(mask if is_batch else [mask], len(rows), spaces)
-        actions = run_spaces.actions(
-            np.asarray(forward(rows.astype(np.float32), mask, np.asarray(first, bool))), spaces
-        )
+        outputs = forward(rows.astype(dtype), mask, np.asarray(first, bool))
+        actions = run_spaces.actions(np.asarray(outputs), spaces)
         return actions if is_batch else actions[0]
 
     return act

@@ -19,6 +19,7 @@ class Takes(NamedTuple):
 
     actions: tuple[type, ...]  # kinds of space
     images: bool | None = False  # true if it needs one, None if it reads either kind, and false if it would flatten one
+    last_masks: bool = False  # whether it needs the action mask of the observation at which a time limit fell
 
 
 class Sizes(NamedTuple):
@@ -35,21 +36,6 @@ class Sizes(NamedTuple):
         return cls(seen, whole if privileged else seen, gym.spaces.flatdim(envs.single_action_space))
 
 
-def one_hot(envs: gym.vector.VectorEnv) -> np.ndarray:
-    """Which numbers of the actor's flat observation can only be 0 or 1, by their space: those of its discrete parts."""
-    size = Sizes.of(envs).obs_size
-    raw = envs.metadata.get("raw_observation_space")
-    return _one_hot(raw) if raw is not None and gym.spaces.flatdim(raw) == size else np.zeros(size, bool)
-
-
-def _one_hot(space: Any) -> np.ndarray:
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        return np.concatenate([_one_hot(part) for part in (space.values() if hasattr(space, "values") else space)])
-    if isinstance(space, gym.spaces.Box) and space.dtype.kind != "f":
-        return ((space.low == 0) & (space.high == 1)).ravel()
-    return np.full(gym.spaces.flatdim(space), isinstance(space, DISCRETE))
-
-
 def last_observations(obs: Any, info: dict[str, Any]) -> Any:
     """What each env's step led to: `obs`, but for the true last observation where an episode ended."""
     final = info.get("final_obs", obs)
@@ -58,10 +44,15 @@ def last_observations(obs: Any, info: dict[str, Any]) -> Any:
     return np.stack([x if last is None else last for x, last in zip(obs, final, strict=True)])  # Gymnasium's own form
 
 
+def last_masks(info: dict[str, Any]) -> np.ndarray | None:
+    """The action masks of `last_observations`, if the env has any. After a termination, a row means nothing."""
+    return info.get("final_action_mask", info.get("action_mask"))
+
+
 def finite_bounds(space: Any, scale: float) -> tuple[np.ndarray, np.ndarray]:
     """Each action's lowest and highest value. A missing bound is placed so that the range is 2 x `scale`."""
-    low = space.low.ravel().astype(float)
-    high = space.high.ravel().astype(float)
+    low = np.asarray(space.low).ravel().astype(float)
+    high = np.asarray(space.high).ravel().astype(float)
     has_low, has_high = low > -1e9, high < 1e9  # MuJoCo writes "unbounded" as 1e10
     low = np.where(has_low, low, np.where(has_high, high - 2 * scale, -scale))
     return low, np.where(has_high, high, low + 2 * scale)

@@ -140,9 +140,11 @@ def _vector_env(
             spread.close()
             raise
         if isinstance(spread.description.action_space, DISCRETE):
-            envs = MaskingBridge(spread, stream, restarts, settings.action_masks, not_envpool=change)
+            envs = MaskingBridge(spread, stream, restarts, settings.action_masks, takes.last_masks, not_envpool=change)
         else:
             envs = GymnasiumBridge(spread, stream, restarts, not_envpool=change)
+    if earlier := settings.resume or settings.init_from:
+        envs.metadata["earlier_run"] = earlier, bool(settings.resume)
     if device is None:
         return envs
     from cleanrl_utils.envs.tensors import ToTorch

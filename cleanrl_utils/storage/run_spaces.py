@@ -28,6 +28,7 @@ class Spaces(TypedDict):
     critic_obs_size: int
     action: dict[str, Any]  # shape and dtype; then low and high, with null for no bound, or classes and start
     image: NotRequired[list[int]]  # frames, height, width and colours, if the observation is a uint8 image
+    pixel_bounds: NotRequired[list[list[int]]]  # its lows and its highs: one for all pixels, or one for each
     masked: NotRequired[bool]  # whether the policy was trained with action masks
 
 
@@ -47,9 +48,25 @@ def image_layout(space: Any) -> tuple[int, ...] | None:
     if not (isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and 2 <= len(space.shape) <= 4):
         return None
     shape = space.shape
-    if len(shape) == 3:  # the shorter end is not a side of the image
-        return (*shape, 1) if shape[0] < shape[2] else (1, *shape)
-    return (1, *shape, 1) if len(shape) == 2 else shape
+    if len(shape) == 2:
+        return (1, *shape, 1)
+    frames = shape[0] if len(shape) == 4 else 1
+    first, middle, last = shape[-3:]
+    return (frames * first, middle, last, 1) if _has_channels_first(first, middle, last) else (frames, *shape[-3:])
+
+
+def _has_channels_first(first: int, middle: int, last: int) -> bool:
+    """The middle axis is a side of the image. The other side is the end that is more like it, unless that is tiny."""
+    if middle in (first, last):
+        return first != middle
+    if min(first, last) <= 4:
+        return first < last
+    return abs(math.log(last / middle)) < abs(math.log(first / middle))
+
+
+def pixel_bounds(spaces: Spaces | None) -> list[list[int]]:
+    """A run of format 2 has no record of them, and took every image for one of 0 to 255."""
+    return spaces["pixel_bounds"] if spaces and "pixel_bounds" in spaces else [[0], [255]]
 
 
 def _parts(space: Any, keys: list[Any]) -> Iterator[Part]:
@@ -76,6 +93,8 @@ def describe(observation_space: Any, action_space: Any, critic_obs_size: int | N
     spaces = Spaces(observation=parts, obs_size=size, critic_obs_size=critic_obs_size or size, action=action)
     if layout := image_layout(observation_space):
         spaces["image"] = list(layout)
+        ends = observation_space.low.ravel(), observation_space.high.ravel()
+        spaces["pixel_bounds"] = [(x[:1] if (x == x[0]).all() else x).tolist() for x in ends]
     return spaces
 
 
@@ -87,13 +106,24 @@ def of_envs(envs: Any) -> Spaces:
     if gym.spaces.flatdim(raw) != seen:
         raw = gym.spaces.Box(-math.inf, math.inf, (seen,))
     spaces = describe(raw, envs.single_action_space, whole)
+    if "image" in spaces and (earlier := envs.metadata.get("earlier_run")):
+        _read_images_alike(spaces, *earlier)
     if envs.metadata.get("setup", {}).get("action_masks"):
         spaces["masked"] = True
     return spaces
 
 
-def of_run(folder: str | Path) -> Spaces | None:
-    recorded: Spaces | None = run_folder.read_config(Path(folder), "run").get("spaces")
+def _read_images_alike(spaces: Spaces, folder: str, is_same_run: bool) -> None:
+    """Weights from an earlier run need its layout. Only a new run, on an image of other bounds, takes those."""
+    theirs = of_run(folder, "--resume" if is_same_run else "--init-from")
+    if theirs and "image" in theirs and theirs["observation"] == spaces["observation"]:
+        spaces["image"] = theirs["image"]
+        if is_same_run or "pixel_bounds" not in theirs:
+            spaces["pixel_bounds"] = pixel_bounds(theirs)
+
+
+def of_run(folder: str | Path, flag: str = "run") -> Spaces | None:
+    recorded: Spaces | None = run_folder.read_config(Path(folder), flag).get("spaces")
     return recorded or _measured.get(Path(folder))
 
 
@@ -142,7 +172,8 @@ def require_fit(folder: str, own: Spaces, flag: str) -> None:
         reordered = their_names != names and sorted(their_names) == sorted(names)
         require(not reordered, f"{flag} {folder} {both}; give the env's Dict space the same order")
         print(f"warning: {folder} {both}.", file=sys.stderr)
-    if any(theirs["action"].get(name) != own["action"].get(name) for name in ("low", "high", "start")):
+    moved = any(theirs["action"].get(name) != own["action"].get(name) for name in ("low", "high", "start"))
+    if moved and flag == "--evaluate":  # a new run stretches the actions to its own bounds
         print(f"warning: {folder} was trained with other bounds on its actions than this env has.", file=sys.stderr)
 
 

@@ -247,8 +247,8 @@ EDITS = {
                 "2 * len(low))\n        self.network.insert(0, nn.BatchNorm1d(obs_size))\n",
             ),
             (
-                "    return actor.sample(*inputs)[0].cpu()",
-                "    actions = actor.eval().sample(*inputs)[0]\n    actor.train()\n    return actions.cpu()",
+                "    actions, _ = actor.sample(*inputs)\n",
+                "    actions, _ = actor.eval().sample(*inputs)\n    actor.train()\n",
             ),
         ],
     ),

@@ -58,7 +58,7 @@ def for_spaces(observations: Any, actions: Any) -> str:
 
 
 def for_masks() -> str:
-    return _sentence("multi_discrete")
+    return _sentence("discrete")
 
 
 def whose(env_id: str, but: str = "") -> str:

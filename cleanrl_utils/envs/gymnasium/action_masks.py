@@ -14,7 +14,9 @@ def source(env: Any, obs: Any, info: dict[str, Any]) -> str | None:
     return _OBSERVATION if isinstance(obs, Mapping) and "action_mask" in obs else None
 
 
-def read(env: Any, obs: Any, info: dict[str, Any], source: str) -> Any:
+def read(env: Any, obs: Any, info: dict[str, Any], source: str | None) -> Any:
+    if source is None:
+        return None
     if source == _METHOD:
         return env.get_wrapper_attr("action_masks")()
     return (info if source == _INFO else obs).get("action_mask")

@@ -1,5 +1,6 @@
 """Gymnasium's envs as one vector env, spread over this process and its workers."""
 
+import copy
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -129,14 +130,23 @@ class GymnasiumBridge(HostBridge):
 class MaskingBridge(GymnasiumBridge):
     """If the env has masks, `info["action_mask"]` is [env, choice], for the observation that is returned with it.
 
-    `wanted` is the script's --action-masks, or None if it has no such flag.
+    `wanted` is the script's --action-masks, or None if it has no such flag. With `last_masks`, a time limit also brings
+    `info["final_action_mask"]`, which is for `info["final_obs"]`.
     """
 
     def __init__(
-        self, spread: Spread, stream: tuple[int, ...], restarts: Restarts, wanted: bool | None, **setup: Any
+        self,
+        spread: Spread,
+        stream: tuple[int, ...],
+        restarts: Restarts,
+        wanted: bool | None,
+        last_masks: bool,
+        **setup: Any,
     ) -> None:
         super().__init__(spread, stream, restarts, **setup)
         self.wanted = wanted
+        self.last_masks = last_masks
+        self.at_limit: dict[int, Any] = {}  # the masks of the envs that the latest step has truncated
         self.sizes = choices(self.single_action_space)[0]
         self.source: str | None = None
         self.unsure = False  # whether the first step may yet bring a mask
@@ -152,11 +162,30 @@ class MaskingBridge(GymnasiumBridge):
         return obs, self._with_masks(info)
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self.at_limit = {}
         obs, rewards, terminated, truncated, info = super().step(actions)
         if self.unsure and any(self.spread.joined(Share.mask_sources)):
             raise EnvError("--env-id: step() gives an action mask, and reset() must give one too")
         self.unsure = False
-        return obs, rewards, terminated, truncated, self._with_masks(info)
+        return obs, rewards, terminated, truncated, self._with_last_masks(self._with_masks(info))
+
+    def advance(self, actions: np.ndarray) -> Step:
+        obs, rewards, terminated, truncated = super().advance(actions)
+        if self.source and self.last_masks:
+            cut = (truncated | (self.lengths + 1 >= self.limits)) & ~terminated
+            if cut.any():
+                masks = self.spread.joined(Share.masks, [self.source if x else None for x in cut])
+                self.at_limit = {int(i): copy.deepcopy(masks[i]) for i in np.flatnonzero(cut)}  # a reset may reuse it
+        return obs, rewards, terminated, truncated
+
+    def _with_last_masks(self, info: dict[str, Any]) -> dict[str, Any]:
+        if self.at_limit:
+            info["final_action_mask"] = masks = info["action_mask"].copy()
+            for i, mask in self.at_limit.items():
+                masks[i] = True
+                with suppress(UserError):  # an env that knows that it is over may give no mask, or an empty one
+                    masks[i] = run_spaces.joined_masks([mask], self.sizes)[0]
+        return info
 
     def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
         if self.source:

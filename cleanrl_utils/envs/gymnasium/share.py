@@ -160,7 +160,7 @@ class Share:
     def mask_sources(self) -> list[str | None]:
         return list(map(action_masks.source, self.envs, self.seen, self.infos))
 
-    def masks(self, sources: list[str]) -> list[Any]:
+    def masks(self, sources: list[str | None]) -> list[Any]:
         return list(map(action_masks.read, self.envs, self.seen, self.infos, sources))
 
     def save(self) -> list[tuple[np.ndarray, dict[str, Any]]]:
