@@ -199,6 +199,8 @@ def _resolved(
     adjustable = ADJUSTABLE | {"total_timesteps"}
     if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
         adjustable.add("bf16")
+    if config.get("time_limit", 0) is None:  # the way to go on, with an env that turns out never to end
+        adjustable.add("max_episode_steps")
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
         adjustable.add("use_domain_randomization")

@@ -138,7 +138,6 @@ class Settings(RunFlags):
     num_seeds: int = 1
     action_masks: bool | None = None  # None: the script cannot obey a mask
     action_limit: float = 1.0  # of a Playground task's actions, which have no bounds of their own
-    rescale_actions: bool = True
     privileged_critic: bool = True
     use_domain_randomization: bool = False
     render_interval: int = 0

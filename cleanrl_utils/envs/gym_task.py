@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -16,9 +17,9 @@ from cleanrl_utils.envs.gymnasium.checked import Checked
 from cleanrl_utils.envs.gymnasium.humanoid_bench import HumanoidBench
 from cleanrl_utils.errors import UserError, install_hint, require
 from cleanrl_utils.flags import Settings
-from cleanrl_utils.storage import capturing
+from cleanrl_utils.storage import capturing, run_folder
 
-ASSUMED_TIME_LIMIT = 1000  # for a task that registers none; it is also dm_control's
+_SUITES_TIME_LIMIT = 1000  # of dm_control and HumanoidBench, where a task registers none
 
 
 class RecordScore(RecordEpisodeStatistics):
@@ -39,24 +40,6 @@ class RecordScore(RecordEpisodeStatistics):
         return obs, reward, terminated, truncated, info
 
 
-class _AssumedLimit(TimeLimit):
-    """Says so when it first cuts an episode, since the env may have a clock of its own that runs longer."""
-
-    warned = False
-    _elapsed_steps: Any
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self.env.step(action)
-        self._elapsed_steps = (self._elapsed_steps or 0) + 1
-        if self._elapsed_steps >= self._max_episode_steps and not (terminated or truncated):
-            truncated = True
-            if not _AssumedLimit.warned:
-                _AssumedLimit.warned = True
-                cut = f"the env registers no time limit, so its episodes are cut after {ASSUMED_TIME_LIMIT} steps"
-                print(f"warning: {cut}. If it needs longer, give --max-episode-steps.", file=sys.stderr)
-        return obs, reward, terminated, truncated, info
-
-
 class Unbuilt(gym.Env):
     """Stands for an Isaac Lab task, all of whose envs are one simulator."""
 
@@ -64,7 +47,7 @@ class Unbuilt(gym.Env):
 
 
 # Wrappers that leave the task as it is.
-_NEUTRAL: tuple[type, ...] = (RecordScore, RecordEpisodeStatistics, TimeLimit, _AssumedLimit, Checked, HumanoidBench)
+_NEUTRAL: tuple[type, ...] = (RecordScore, RecordEpisodeStatistics, TimeLimit, Checked, HumanoidBench)
 _NEUTRAL += (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
@@ -82,16 +65,22 @@ def is_trusted(env: gym.Env) -> bool:
     return type(env.unwrapped).__module__.startswith(("gymnasium.envs.", "shimmy.", "humanoid_bench."))
 
 
-def limited(env: gym.Env, steps: int | None) -> gym.Env:
-    """With a limit of `steps`, or else the one that its id registers."""
+def limited(env: gym.Env, steps: int | None, otherwise: int | None = None) -> gym.Env:
+    """With a limit of `steps`, or else the one that its id registers, or else `otherwise`, if there is any."""
     name = getattr(env.unwrapped.spec, "id", "")
-    own = (
-        ASSUMED_TIME_LIMIT
-        if name.startswith("dm_control/")
-        else getattr(gym.registry.get(name), "max_episode_steps", None)
-    )
-    steps = steps or own
-    return TimeLimit(env, steps) if steps else _AssumedLimit(env, ASSUMED_TIME_LIMIT)
+    own = getattr(gym.registry.get(name), "max_episode_steps", None)
+    if name.startswith(("dm_control/", *task_kinds.HUMANOID_BENCH)):
+        own = own or _SUITES_TIME_LIMIT
+    steps = steps or own or otherwise
+    return TimeLimit(env, steps) if steps else env
+
+
+def recorded_limit(settings: Settings) -> int | None:
+    """The time limit that the run in --resume or --evaluate had on this env."""
+    if not (run := settings.resume or settings.evaluate):
+        return None
+    config = run_folder.read_config(Path(run), "the run")
+    return config.get("time_limit") if config["args"].get("env_id") == settings.env_id else None
 
 
 def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.Env:
@@ -134,7 +123,7 @@ def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.
 
 
 def make(env_id: str, render_mode: str | None = None, args: object = None) -> gym.Env:
-    """`gym.make` for any id that the scripts take. With `args`, it has their --env-kwargs and a time limit."""
+    """`gym.make` for any id that the scripts take. With `args`, it has their --env-kwargs and time limit."""
     if env_id.startswith(task_kinds.ISAAC):
         return Unbuilt()
     if args is None:
@@ -145,4 +134,4 @@ def make(env_id: str, render_mode: str | None = None, args: object = None) -> gy
     env: Any = _bare(env_id, render_mode, options)
     if type(env) is gym.wrappers.OrderEnforcing:  # a bridge always resets first, and each layer costs time at each step
         env = env.env
-    return limited(env if is_trusted(env) else Checked(env), settings.max_episode_steps)
+    return limited(env if is_trusted(env) else Checked(env), settings.max_episode_steps, recorded_limit(settings))

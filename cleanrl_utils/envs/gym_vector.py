@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -13,14 +14,14 @@ from gymnasium.vector import VectorEnv
 from cleanrl_utils import export, machine
 from cleanrl_utils.envs import DISCRETE, Takes, gym_task
 from cleanrl_utils.envs.common import task_kinds
-from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.envs.envpool import compared, pools
 from cleanrl_utils.envs.gymnasium import space_check
 from cleanrl_utils.envs.gymnasium.bridge import GymnasiumBridge, MaskingBridge, Spread
 from cleanrl_utils.envs.gymnasium.share import Make, Share, completed, seconds_per_step
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.flags import Settings
-from cleanrl_utils.storage import capturing, run_spaces
+from cleanrl_utils.storage import capturing, run_folder, run_spaces
 
 MakeEnv = Callable[[str, str | None, Any, bool], gym.Env]  # (env_id, render_mode, args, training)
 _CONTINUOUS = Takes((gym.spaces.Box,))
@@ -73,7 +74,7 @@ def _make(make_env: MakeEnv, args: Any, training: bool, render_mode: str | None)
     settings = Settings.of(args)
     env = make_env(settings.env_id, render_mode, args, training)
     require(isinstance(env, gym.Env), f"make_env must return a gymnasium.Env, and returned {type(env).__name__}")
-    return completed(env, settings.max_episode_steps)
+    return completed(env, settings)
 
 
 def _check_rendering(make_env: MakeEnv, args: Any) -> None:
@@ -111,12 +112,11 @@ def _vector_env(
         require(settings.env_backend != "gymnasium", "--env-backend gymnasium has no Atari games under EnvPool's names")
         return atari.AtariBridge(game, count, stream, render_mode)
     backend = settings.env_backend if training or settings.evaluate else "gymnasium"
-    wanted = backend == "envpool" or (
-        backend == "auto" and training and count > 1 and pools.is_faithful(settings.env_id)
-    )
+    wanted = backend == "envpool" or (backend == "auto" and training and count > 1)
+    wanted = wanted and bool(pools.task_name(settings.env_id))
     envs: VectorEnv | None = None
-    change = None
-    if wanted and pools.task_name(settings.env_id):
+    change = _doubt(settings) if wanted and backend == "auto" else None
+    if wanted and not change:
         from cleanrl_utils.envs.envpool import stock_task
         from cleanrl_utils.envs.envpool.bridge import EnvPoolBridge
 
@@ -134,6 +134,8 @@ def _vector_env(
         spread = _spread(make, count, settings.num_workers, always=device is not None)
         try:
             space_check.check(spread.description, settings, training, takes)
+            unsized = restarts.short_envs and not (spread.description.time_limit or restarts.short_length)
+            require(not unsized, "--short-envs needs a time limit, and the env has none; give --max-episode-steps")
             if training and spread.description.is_wrapped:
                 _refuse_learning_wrappers(make_env, args)
         except UserError:
@@ -150,6 +152,14 @@ def _vector_env(
     from cleanrl_utils.envs.tensors import ToTorch
 
     return ToTorch(envs, device)
+
+
+def _doubt(settings: Settings) -> str | None:
+    """Why `auto` keeps even the stock task from EnvPool. A run that is resumed keeps its simulator."""
+    if not settings.resume:
+        return compared.doubt(settings.env_id)
+    was = run_folder.read_config(Path(settings.resume), "--resume").get("backend")
+    return None if was == "envpool" else "the run began without it"
 
 
 def _refuse_learning_wrappers(make_env: MakeEnv, args: Any) -> None:

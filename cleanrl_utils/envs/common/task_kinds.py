@@ -20,9 +20,14 @@ _PLAYGROUND = re.compile(
 )
 
 
+def envpools_game(env_id: str) -> str:
+    """Pong-v5, for any id of that game."""
+    return re.sub(r"^(.*:)?(ALE/)?|(NoFrameskip|Deterministic)?-v\d$", "", env_id) + "-v5"
+
+
 def _is_atari(env_id: str) -> bool:
-    game = re.sub(r"^ALE/|(NoFrameskip|Deterministic)?-v\d$", "", env_id)
-    return f"\n{game}-v5," in (Path(__file__).parents[2] / "atari_human_random.csv").read_text()
+    games = (Path(__file__).parents[2] / "atari_human_random.csv").read_text()
+    return ":" not in env_id.removeprefix("ale_py:") and f"\n{envpools_game(env_id)}," in games
 
 
 def _sentence(kind: str | None) -> str:

@@ -17,11 +17,6 @@ import gymnasium as gym
 from cleanrl_utils import machine
 
 DM_CONTROL_ID = re.compile(r"dm_control/(\w+)-(\w+)-v0")
-_UNFAITHFUL = {  # the start of an id: how EnvPool 1.2.5 differs
-    "dm_control/finger-": "its MuJoCo 3.6 gives the finger far softer contacts than 4.2 does",
-    "dm_control/cartpole-two_poles": "the upper poles start with a tenth of the spread",
-    "dm_control/cartpole-three_poles": "the same",
-}
 
 
 @contextmanager
@@ -60,11 +55,6 @@ def task_name(env_id: str) -> str | None:
         return None
     with library() as envpool:
         return name if name in envpool.registration.registry.specs else None
-
-
-def is_faithful(env_id: str) -> bool:
-    """Whether EnvPool's task is the same one, so that a policy carries over. tests/envs/test_fidelity.py decides."""
-    return not env_id.startswith(tuple(_UNFAITHFUL))
 
 
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:

@@ -9,10 +9,12 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.envs import gym_task
+from cleanrl_utils.envs.envpool import patches
 from cleanrl_utils.storage import capturing
 
 _RANDOM = np.random.Generator, np.random.RandomState, random.Random
 _SKIPPED = {"spec", "render_mode", "_np_random_seed", "_np_random", "_named", "_ezpickle_kwargs"}
+_REGISTERED = {"BipedalWalkerHardcore-v3": {"hardcore": True}, "LunarLanderContinuous-v3": {"continuous": True}}
 
 
 def _same(ours: Any, theirs: Any, seen: set[int]) -> bool:
@@ -49,6 +51,10 @@ def change(env: Any, env_id: str) -> str | None:
         return f"make_env adds {type(wrappers[0]).__name__}"
     if isinstance(env.observation_space, gym.spaces.Discrete | gym.spaces.Tuple):
         return "EnvPool gives its observations as numbers, with no action mask"
+    if patched_name := patches.find(env.unwrapped):
+        return f"{patched_name} has been patched"
+    if gym.spec(env_id).kwargs != _REGISTERED.get(env_id, {}):
+        return "its id has been registered again"
     with closing(gym_task.make(env_id)) as stock:
         spaces = [(x.observation_space, x.action_space) for x in (env, stock)]
         patched = any({"step", "reset"} & vars(layer).keys() for layer in capturing.layers(env))

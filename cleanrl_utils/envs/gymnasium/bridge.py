@@ -18,6 +18,9 @@ from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import EnvError, UserError
 from cleanrl_utils.storage import run_spaces
 
+# The steps after which an episode with no time limit is taken never to end. The second is for evaluating many envs.
+_ENDLESS, _ENDLESS_IN_MANY = 200_000, 40_000
+
 
 class Spread:
     """Envs shared out between this process and its workers. `counts` has this process's share first."""
@@ -70,9 +73,13 @@ def _step(share: Share, actions: np.ndarray) -> Step | None:
 class GymnasiumBridge(HostBridge):
     def __init__(self, spread: Spread, stream: tuple[int, ...], restarts: Restarts, **setup: Any) -> None:
         task = spread.description
-        setup |= {"backend": "gymnasium", "time_limit": task.time_limit, "workers": len(spread.team.workers) or None}
+        count = spread.bounds[-1]
+        limit = task.time_limit or (_ENDLESS if stream[-1] or count <= 10 else _ENDLESS_IN_MANY)
+        restarts = restarts if task.time_limit else restarts._replace(stagger=False)
+        setup |= {"backend": "gymnasium", "time_limit": limit, "workers": len(spread.team.workers) or None}
         obs_size = gym.spaces.flatdim(task.observation_space)
-        super().__init__(spread.bounds[-1], obs_size, task.action_space, stream, restarts, **setup)
+        super().__init__(count, obs_size, task.action_space, stream, restarts, **setup)
+        self.metadata["setup"]["time_limit"] = task.time_limit
         self.metadata["render_fps"] = task.fps
         self.metadata["raw_observation_space"] = task.observation_space
         self.spread = spread
@@ -89,7 +96,13 @@ class GymnasiumBridge(HostBridge):
 
     def advance(self, actions: np.ndarray) -> Step:
         self.unplayed = {}
-        return self.stepper.step(as_actions(actions, self.single_action_space))
+        step: Step = self.stepper.step(as_actions(actions, self.single_action_space))
+        if not self.spread.description.time_limit and self.steps + 1 >= self.time_limit:
+            _, _, terminated, truncated = step
+            if ((self.lengths + 1 >= self.time_limit) & ~terminated & ~truncated).any():
+                what = f"has no time limit, and has not ended an episode in {self.time_limit:,} steps"
+                raise EnvError(f"--env-id: the env {what}; give --max-episode-steps, also with --resume or --evaluate")
+        return step
 
     def report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
         for i, (score, length, found) in zip(ids, self.spread.of_some(Share.results, ids), strict=True):

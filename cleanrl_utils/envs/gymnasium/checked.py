@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from gymnasium.utils import passive_env_checker
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 
+from cleanrl_utils.envs.gymnasium import parts
 from cleanrl_utils.errors import EnvError
 
 
@@ -29,12 +31,14 @@ class Checked(gym.Wrapper):
         self.unchecked.remove(method)
         space: Any = self.observation_space
         answers: dict[str, Any] = {"reset": lambda seed=None, options=None: result, "step": lambda action: result}
+        with suppress(LookupError, TypeError):  # an observation of another build is reported below
+            parts.DiscreteParts(space).check(result[0])
         try:
             checker(SimpleNamespace(observation_space=space, **answers))
         except AssertionError as error:
             warnings.warn(str(error), stacklevel=2)
         try:
-            flat: Any = gym.spaces.flatten(space, result[0]) if space.is_np_flattenable else None
+            flat: Any = gym.spaces.flatten(space, result[0]) if parts.can_flatten(space) else None
             fits = flat is None or np.size(flat) == gym.spaces.flatdim(space)
         except (LookupError, TypeError, ValueError):
             fits = False

@@ -14,9 +14,10 @@ from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 from cleanrl_utils import evaluation
 from cleanrl_utils.envs import DISCRETE, choices, gym_task
 from cleanrl_utils.envs.common.bridge import Step
-from cleanrl_utils.envs.gymnasium import action_masks
+from cleanrl_utils.envs.gymnasium import action_masks, parts
 from cleanrl_utils.envs.gymnasium.checked import Checked
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import capturing, run_spaces, walking
 from cleanrl_utils.storage.attributes import Attributes
 
@@ -26,31 +27,37 @@ Make = partial[gym.Env]  # one of its keywords is `args`
 class Description(NamedTuple):
     observation_space: Any
     action_space: Any
-    time_limit: int
+    time_limit: int | None
     fps: float
     is_wrapped: bool  # whether `make_env` added any wrapper
     unsavable: list[str]  # what those hold that no checkpoint can
 
 
-def completed(env: gym.Env, time_limit: int | None) -> gym.Env:
+def _time_limit(env: gym.Env) -> int | None:
+    limits = [layer._max_episode_steps for layer in capturing.layers(env) if isinstance(layer, TimeLimit)]
+    return min(limits, default=None)
+
+
+def completed(env: gym.Env, settings: Settings) -> gym.Env:
     """`env` with whatever a user's `make_env` has left out: a check of its results, a time limit and a score."""
     evaluation.refuse_normalising(env)
+    parts.require_flat(env.observation_space)
     env = env if gym_task.is_trusted(env) else Checked(env)
-    limits = [layer._max_episode_steps for layer in capturing.layers(env) if isinstance(layer, TimeLimit)]
-    if not limits or (time_limit and time_limit < min(limits)):
-        env = gym_task.limited(env, time_limit)
+    own, wanted = _time_limit(env), settings.max_episode_steps
+    if not own or (wanted and wanted < own):
+        env = gym_task.limited(env, wanted, gym_task.recorded_limit(settings))
     has_score = any(isinstance(layer, RecordEpisodeStatistics) for layer in capturing.layers(env))
     return env if has_score else gym_task.RecordScore(env)
 
 
 def _wrappers_attributes(env: gym.Env, args: Any) -> Attributes:
     """Of the added wrappers that have no `state_dict`."""
-    parts = walking.own_parts(gym_task.added_wrappers(env))
-    return Attributes(lambda: parts, ignored=(args, *capturing.layers(env)))
+    own = walking.own_parts(gym_task.added_wrappers(env))
+    return Attributes(lambda: own, ignored=(args, *capturing.layers(env)))
 
 
 def describe(env: Any, wrappers: Attributes) -> Description:
-    time_limit = min(layer._max_episode_steps for layer in capturing.layers(env) if isinstance(layer, TimeLimit))
+    time_limit = _time_limit(env)
     dt = getattr(env.unwrapped, "dt", None)
     fps = 1 / float(dt) if isinstance(dt, numbers.Real) and dt else env.metadata.get("render_fps") or 30
     is_wrapped = bool(gym_task.added_wrappers(env))
@@ -59,8 +66,8 @@ def describe(env: Any, wrappers: Attributes) -> Description:
 
 def box_keys(space: Any) -> list[str] | None:
     """The keys of a Dict of Boxes, in the order in which Gymnasium flattens it."""
-    parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
-    return list(parts) if all(isinstance(part, gym.spaces.Box) for part in parts.values()) else None
+    named = space.spaces if isinstance(space, gym.spaces.Dict) else {}
+    return list(named) if all(isinstance(part, gym.spaces.Box) for part in named.values()) else None
 
 
 def _with_fractions(space: Any) -> Any:
@@ -105,7 +112,8 @@ class Share:
         self.wrappers = [_wrappers_attributes(env, make.keywords["args"]) for env in envs]
         self.keys = box_keys(envs[0].observation_space) if envs else None
         self.space: Any = _with_fractions(envs[0].observation_space if envs else gym.Space())
-        self.size = gym.spaces.flatdim(self.space) if envs and self.space.is_np_flattenable else 0
+        self.size = gym.spaces.flatdim(self.space) if envs else 0
+        self.discrete = parts.DiscreteParts(self.space)
         self.box_type = self.space.dtype.type if isinstance(self.space, gym.spaces.Box) else None
         self.actions: list[list[np.ndarray]] = [[] for _ in envs]
         self.seen: list[Any] = [None] * len(envs)  # each env's last observation, as it gave it
@@ -116,6 +124,7 @@ class Share:
             return np.concatenate([obs[key] for key in self.keys], axis=None)
         if self.box_type:
             return np.asarray(obs, self.box_type).ravel()
+        self.discrete.check(obs)
         return gym.spaces.flatten(self.space, obs)
 
     def reset(self, ids: np.ndarray, seeds: list[int]) -> np.ndarray:
@@ -235,7 +244,7 @@ def seconds_per_step(make: Make) -> float:
     times = []
     with closing(Share(make, 1)) as share:
         space = share.envs[0].action_space
-        if not (isinstance(space, (gym.spaces.Box, *DISCRETE)) and share.space.is_np_flattenable):  # refused later
+        if not isinstance(space, (gym.spaces.Box, *DISCRETE)):  # refused later
             return 0
         share.reset(np.arange(1), [0])
         for _ in range(3):
