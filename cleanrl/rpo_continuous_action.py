@@ -136,10 +136,10 @@ class Policy(nn.Module):
         old_low, old_high = map(torch.tensor, finite_bounds(self, 1))
         low, high = map(torch.tensor, finite_bounds(space, 1))
         ratio = torch.where(old_high > old_low, (high - low) / (old_high - old_low), 1)
-        self.centre += low - old_low + (ratio - 1) * (self.centre - old_low)
-        self.scale *= ratio
-        self.low[:] = torch.tensor(space.low.ravel())
-        self.high[:] = torch.tensor(space.high.ravel())
+        self.centre.add_(low - old_low + (ratio - 1) * (self.centre - old_low))
+        self.scale.mul_(ratio)
+        self.low[:] = torch.tensor(space.low.ravel()).nan_to_num()  # a new infinity would pass for divergence
+        self.high[:] = torch.tensor(space.high.ravel()).nan_to_num()
 
     def normalise(self, obs: Tensor) -> Tensor:
         standardised = (obs - self.mean) / (self.var + 1e-8).sqrt()  # this would magnify a rare one-hot state

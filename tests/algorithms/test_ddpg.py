@@ -62,6 +62,7 @@ class Twins:
         self.args = tiny(ddpg).args(flags)
         bounds = np.array([-1, 0.1]), np.array([0.3, 50])
         self.agent, self.state = ddpg.Agent(2, *bounds, self.args), ddpg_jax.initial_state(2, *bounds, self.args)
+        self.bounds = ddpg_jax.bounds_between(*bounds)
         flags = tiny(ddpg_jax).args(f"{flags} --compile {compiled is ddpg_jax}")
         self.jax_steps = ddpg_jax.jax_setup.compiled(ddpg_jax.gradient_steps, flags)
         self.copy_weights()
@@ -73,7 +74,7 @@ class Twins:
     def update(self, batches):
         """Each one's (critic loss, mean value, actor loss)."""
         in_torch = ddpg.gradient_steps(self.agent, jax.tree.map(torch.from_numpy, batches), self.args)
-        self.state, in_jax = self.jax_steps(self.state, batches)
+        self.state, in_jax = self.jax_steps(self.state, batches, self.bounds)
         return [[float(metrics[tag]) for tag in in_torch] for metrics in (in_torch, in_jax)]
 
 
@@ -113,7 +114,7 @@ def test_an_update_worked_out_by_hand():
 @pytest.mark.parametrize("script", [pytest.param(ddpg, marks=pytest.mark.slow), ddpg_jax], ids=["torch", "jax"])
 def test_the_two_scripts_agree_over_twenty_updates(script):
     """Each compiled, against the other run eagerly."""
-    twins = Twins("--hidden-size 32 --learning-rate 1e-3 --tau 0.1", compiled=script)
+    twins = Twins("--rescale-actions --hidden-size 32 --learning-rate 1e-3 --tau 0.1", compiled=script)
     _, replay = collected(ddpg, "--env-id toy_envs:CounterEnds-v0", 40)
     before, rng = as_flax(twins.agent.actor), np.random.default_rng(0)
     with compiling.switched_on() if script is ddpg else nullcontext():

@@ -16,6 +16,7 @@ from cleanrl import ppo_atari_envpool as atari
 from cleanrl_utils import optim
 from cleanrl_utils.envs import gym_vector, pixels
 
+BYTES = pixels.Bounds(low=np.float32([0]), span=np.float32([255]))
 CLOCK = "--env-id discrete_envs:Clock-v0 --num-envs 2 --num-steps 4 --max-episode-steps 3 --gamma 0.5"
 ENDINGS = pytest.mark.parametrize("terminates", [False, True], ids=["time limit", "termination"])
 
@@ -79,10 +80,10 @@ def test_ppo_bootstraps_from_the_true_last_observation(terminates):
 @ENDINGS
 def test_the_pixel_script_does_too(terminates):
     args, envs, obs = started(atari, f"{CLOCK} --gae-lambda 0 --env-kwargs image=True terminate_at={3 * terminates}")
-    agent = atari.Agent(81, Discrete(2), pixels.layout_of_envs(envs), args)
+    agent = atari.Agent(81, Discrete(2), pixels.layout_of_envs(envs), BYTES, args)
     agent.logits_and_values = lambda obs, bf16=False: (torch.zeros(len(obs), 2), obs[:, 0].float())
     with closing(envs):
-        batch = atari.roll_out(envs, obs, agent, games := deque(), Recorder(envs), args)
+        batch = atari.roll_out(envs, obs, np.ones((2, 2), bool), agent, games := deque(), Recorder(envs), args)
     assert batch["returns"][::2].tolist() == [1.5, 2, 1 if terminates else 2.5, 1.5] and list(games) == [3, 3]
 
 
@@ -90,11 +91,11 @@ def test_the_pixel_script_does_too(terminates):
 def test_pqns_returns(terminates):
     """max Q(step) = step, and gamma = lambda = 1/2, so G = 1 + (the next G + step + 1) / 4 within an episode."""
     args, envs, obs = started(pqn, f"{CLOCK} --q-lambda 0.5 --env-kwargs terminate_at={3 * terminates}")
-    agent = pqn.Agent(1, Discrete(2), None, args)
+    agent = pqn.Agent(1, Discrete(2), None, None, args)
     agent.q = torch.nn.Linear(1, 2, bias=False)
     agent.q.weight.data = torch.tensor([[1.0], [-1]])
     with closing(envs):
-        batch = pqn.roll_out(envs, obs, agent, 1.0, deque(), Recorder(envs), args)
+        batch = pqn.roll_out(envs, obs, None, agent, 1.0, deque(), Recorder(envs), args)
     assert batch["returns"][::2].tolist() == ([1.6875, 1.75, 1, 1.5] if terminates else [1.78125, 2.125, 2.5, 1.5])
 
 
@@ -151,10 +152,10 @@ def test_dqns_loss():
 
 def test_dqn_stores_the_true_last_observation_and_no_termination_at_a_time_limit():
     args, envs, obs = started(dqn, "--env-id discrete_envs:Clock-v0 --max-episode-steps 3")
-    replay, policy = dqn.ReplayBuffer(1, args), dqn.Policy(1, Discrete(2), args)
+    replay, policy = dqn.ReplayBuffer(1, 2, args), dqn.Policy(1, Discrete(2), args)
     with closing(envs):
         for _ in range(4):
-            obs = dqn.step_envs(envs, obs, policy, 0.5, np.random.default_rng(0), replay, Recorder(envs))
+            obs, _ = dqn.step_envs(envs, obs, None, policy, 0.5, np.random.default_rng(0), replay, Recorder(envs))
     assert replay.columns["next_obs"][:4, 0].tolist() == [1, 2, 3, 1] and not replay.columns["terminated"][:4].any()
 
 
@@ -177,23 +178,23 @@ def test_radam_is_torchs():
 def test_the_atari_networks_have_the_published_sizes():
     layout = pixels.Layout(4, 84, 84, 1)
     convolutions = 8224 + 32_832 + 36_928
-    count = sum(x.numel() for x in atari.Agent(28_224, Discrete(4), layout, atari.Args()).parameters())
+    count = sum(x.numel() for x in atari.Agent(28_224, Discrete(4), layout, BYTES, atari.Args()).parameters())
     assert count == convolutions + 3137 * 512 + 513 * 5
     args = pqn.parse_args(["--env-id", "Pong-v5"])
-    norms = [x for x in pqn.Agent(28_224, Discrete(4), layout, args).q if isinstance(x, torch.nn.LayerNorm)]
+    norms = [x for x in pqn.Agent(28_224, Discrete(4), layout, BYTES, args).q if isinstance(x, torch.nn.LayerNorm)]
     assert [x.normalized_shape for x in norms] == [(32, 20, 20), (64, 9, 9), (64, 7, 7), (512,)]
     assert (args.num_envs, args.end_e, args.exploration_fraction, args.total_timesteps) == (8, 0.01, 0.1, 10**7)
 
 
 def test_pixels_keep_their_places():
     frames = torch.arange(2 * 3 * 4 * 3).view(1, 2, 3, 4, 3)
-    images = atari.Channels(pixels.Layout(2, 3, 4, 3))(frames.flatten(1)) * 255
+    images = atari.Channels(pixels.Layout(2, 3, 4, 3), BYTES)(frames.flatten(1)) * 255
     torch.testing.assert_close(images, frames.permute(0, 1, 4, 2, 3).flatten(1, 2).float())
 
 
 @pytest.mark.parametrize("swing, scale", [(60, 60 * math.sqrt(2 / 7)), (2, 8)])
 def test_normalised_pixels_lose_their_background_and_share_one_scale(swing, scale):
-    channels = atari.Channels(pixels.Layout(1, 2, 2, 1))
+    channels = atari.Channels(pixels.Layout(1, 2, 2, 1), BYTES)
     obs = torch.tensor([[87, 87, 87, 100 + swing], [87, 87, 87, 100 - swing]], dtype=torch.uint8)
     channels.observe(obs)
     assert channels(obs)[0].flatten().tolist() == pytest.approx([0, 0, 0, swing / scale])

@@ -18,14 +18,14 @@ FLASHSAC = """
     Network project_weights Actor Critics RewardScaler ReplayBuffer make_batch act hold_lengths precision update_actor
     update_critics learn log_evaluation export_onnx clipped_share keep_in_range
 """
-OFF_POLICY = "make_env mlp Critic Batch step_envs score export_onnx load_policy evaluate"
-SOFTMAX = "make_env Menu masked log_prob_and_entropy score load_policy evaluate"
+OFF_POLICY = "TASKS make_env mlp Critic Batch step_envs score export_onnx load_policy evaluate"
+SOFTMAX = "make_env Menu masked pick log_prob_and_entropy score load_policy evaluate"
 SHARED = {
     ("ppo", "ppo_continuous_action"): "mlp compute_gae merge_moments scale_rewards gradient_step",
     ("ppo", "ppo_lstm"): f"{SOFTMAX} compute_gae merge_moments scale_rewards",
-    ("ppo", "ppo_atari_envpool"): "compute_gae gradient_step learn",
-    ("pqn", "ppo_atari_envpool"): "convolutions export_onnx load_policy evaluate",
-    ("pqn", "dqn"): "epsilon_at",
+    ("ppo", "ppo_atari_envpool"): "pick compute_gae gradient_step learn",
+    ("pqn", "ppo_atari_envpool"): "masked convolutions export_onnx load_policy evaluate",
+    ("pqn", "dqn"): "epsilon_at masked",
     ("dqn", "ddpg_continuous_action"): "move_towards",
     ("flashsac_continuous_action", "flashsac_playground"): FLASHSAC,
     ("flashsac_continuous_action", "ppo_continuous_action"): "make_env",
@@ -33,11 +33,11 @@ SHARED = {
     ("fasttd3_playground", "fasttd3_continuous_action"): f"{FASTTD3} RewardScaler Policy Critics Agent make_batch",
     ("fasttd3_playground", "fasttd3_multitask"): f"{FASTTD3} export_onnx",
     ("ppo_continuous_action", "fasttd3_continuous_action"): "make_env",
-    ("ppo_continuous_action", "ddpg_continuous_action"): "make_env",
+    ("ppo_continuous_action", "ddpg_continuous_action"): "make_env TASKS",
     ("ppo_playground", "sac_playground"): PLAYGROUND,
     ("ppo_playground", "ppo_playground_slm_lab"): PLAYGROUND,
     ("ppo_playground", "ppo_playground_jax"): RECIPE,
-    ("ddpg_continuous_action", "ddpg_jax"): "make_env FAST presets ReplayBuffer explore step_envs score",
+    ("ddpg_continuous_action", "ddpg_jax"): "make_env TASKS FAST presets ReplayBuffer explore step_envs score",
 }
 
 
@@ -62,7 +62,7 @@ def test_shared_definitions_are_identical(scripts):
 def test_rpo_differs_from_ppo_only_where_the_algorithms_do():
     ppo, rpo = map(definitions, ("ppo_continuous_action", "rpo_continuous_action"))
     changed = {name for name in rpo.keys() - {None} if rpo[name] != ppo.get(name)}
-    assert changed == {"ALGORITHM", "Args", "compute_loss", "learn", "FAST", "TASKS", "presets"}
+    assert changed == {"ALGORITHM", "Args", "compute_loss", "learn", "FAST", "ALPHAS", "presets"}
 
 
 def test_td3_differs_from_ddpg_only_where_the_algorithms_do():

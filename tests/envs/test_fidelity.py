@@ -9,11 +9,10 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box
 from helpers import tiny_args
-from test_ppo_envs import TASKS
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.envs import DISCRETE, Takes, finite_bounds, gym_vector, last_observations
-from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.envs.envpool import compared
 
 EPISODES, STEPS = 64, 60
 
@@ -58,14 +57,12 @@ def on_gymnasium(task, backend):
 
 
 QUICK = ("Humanoid-v4", "dm_control/cartpole-two_poles-v0", "CartPole-v1", "Acrobot-v1", "LunarLander-v3")
-MORE = ["MountainCarContinuous-v0", "BipedalWalkerHardcore-v3", "LunarLanderContinuous-v3"]
-MORE += ["CartPole-v0", "CartPole-v1", "Acrobot-v1", "MountainCar-v0", "LunarLander-v3"]
+DIFFERING = ["dm_control/cartpole-two_poles-v0", "dm_control/cartpole-three_poles-v0"]
 
 
-@pytest.mark.parametrize("task", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in TASKS + MORE])
+@pytest.mark.parametrize(
+    "task", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in compared.TASKS + DIFFERING]
+)
 def test_auto_hands_over_a_gymnasium_task_only_if_it_is_the_same(task):
-    if not pools.task_name(task):
-        pytest.skip("EnvPool lacks it")
     found = differences(on_gymnasium(task, "gymnasium"), on_gymnasium(task, "envpool"))
-    assert not found or not pools.is_faithful(task), found
-    assert bool(found) == ("two_poles" in task) or task not in QUICK  # the comparison can tell
+    assert bool(found) == (task in DIFFERING), found  # so the comparison can tell

@@ -14,7 +14,7 @@ from scripts import TINY, launcher, load
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils import storage
-from cleanrl_utils.envs import gym_task, gym_vector
+from cleanrl_utils.envs import gym_vector
 from cleanrl_utils.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")  # the checker's
@@ -101,23 +101,11 @@ def test_a_rare_nan_in_evaluation_is_left_out(capsys):
     assert "1 of 3 evaluation episodes" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("length", "limit", "score"), [(1500, "", 1000), (1500, 2000, 1500), (1000, "", 1000)])
-def test_cutting_an_env_at_the_assumed_limit_is_said(length, limit, score, capsys, monkeypatch):
-    monkeypatch.setattr(gym_task._AssumedLimit, "warned", False)
-    args = tiny_args(
-        rpo, f"--env-id odd_envs:Steady-v0 --env-kwargs length={length} {limit and f'--max-episode-steps {limit}'}"
-    )
-    with closing(gym_vector.evaluation_envs(rpo.make_env, args, filmed=False)) as envs:
-        assert rpo.evaluation.play(envs, lambda _: np.zeros((1, 1)), args).returns.tolist() == [score] * 2
-    assert capsys.readouterr().err.count("--max-episode-steps") == (score < length)
-
-
 @pytest.mark.parametrize(
     ("flags", "warning"),
     [
         ("odd_envs:Camera-v0", "looks like an image"),
-        ("odd_envs:Lopsided-v0", "--rescale-actions"),
-        ("odd_envs:Lopsided-v0 --rescale-actions", None),
+        ("odd_envs:Lopsided-v0", None),
         ("Pendulum-v1", None),
         ("Humanoid-v5", None),
     ],

@@ -189,7 +189,7 @@ def test_auto_keeps_the_finger_off_envpool(script):
 
 
 def test_a_task_with_no_time_limit_gets_one():
-    assert started(rpo, "--env-id toy_envs:Endless-v0")[1].time_limit == 1000
+    assert started(rpo, "--env-id toy_envs:Endless-v0")[1].metadata["setup"]["time_limit"] is None
     _, envs, rollout = raw_rollout(rpo, "--env-id dm_control/lqr-lqr_2_1-v0 --rescale-actions", 1001)
     assert [length for _, _, length in envs.log.finished] == [1000] and np.abs(rollout["rewards"]).max() < 1e3
 

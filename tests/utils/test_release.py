@@ -32,6 +32,8 @@ NEW_DEFAULTS = {  # under which a new run differs from a released one
     "flashsac_continuous_action": "max_clipped_share",
     "flashsac_playground": "max_clipped_share",
 }
+NEW_DEFAULTS |= {f"{x}_continuous_action": "rescale_actions" for x in ("ppo", "rpo", "ddpg", "td3", "sac")}
+NEW_DEFAULTS |= {"ddpg_jax": "rescale_actions"} | dict.fromkeys(("dqn", "pqn", "ppo_atari_envpool"), "action_masks")
 
 
 def unpacked(name, version, place):

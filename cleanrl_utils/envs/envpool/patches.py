@@ -39,7 +39,7 @@ def _alike(live: Any, fresh: Any) -> bool:
     if isinstance(fresh, list | tuple):
         return len(live) == len(fresh) and all(map(_alike, live, fresh))
     if isinstance(fresh, (*capturing.PLAIN, np.ndarray)):
-        return np.array_equal(np.asarray(live), fresh)
+        return np.array_equal(np.asarray(live), np.asarray(fresh))
     if hasattr(fresh, "__code__"):
         return live.__code__ == fresh.__code__ and _alike(live.__defaults__, fresh.__defaults__)
     if isinstance(fresh, property):

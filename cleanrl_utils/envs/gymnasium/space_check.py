@@ -16,7 +16,7 @@ from cleanrl_utils.storage.run_spaces import image_layout
 def _is_raw_screen(env_id: str, observations: Any) -> bool:
     """Whether it is one of ALE's games, seen a whole frame at a time."""
     entry_point = getattr(gym.registry.get(env_id.rpartition(":")[2]), "entry_point", "")
-    shape = observations.shape or ()
+    shape: Any = observations.shape or ()
     return str(entry_point).startswith("ale_py.") and shape[1:] in ((160,), (160, 3)) and shape[0] >= 210
 
 
