@@ -1,6 +1,7 @@
 """Reading a command line into a dataclass of flags."""
 
 import ast
+import dataclasses
 import fnmatch
 import json
 import os
@@ -100,11 +101,15 @@ def require_distinct(names: Iterable[str], aliases: Mapping[str, str], source: s
 
 
 def known_flags(cls: type, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's flags under the names that `cls` has for them, without those that have since gone."""
+    """A run's flags under the names that `cls` has for them, without those that have since gone.
+
+    A flag that is newer than the run has the value that its field's metadata gives as "formerly", if there is one.
+    """
     names = typing.get_type_hints(cls)
     synonyms = {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1]) if a not in names and b not in recorded}
     renamed = {synonyms.get(name, name): value for name, value in recorded.items()}
-    return {name: value for name, value in renamed.items() if name in names}
+    former = {x.name: x.metadata["formerly"] for x in dataclasses.fields(cls) if "formerly" in x.metadata}
+    return former | {name: value for name, value in renamed.items() if name in names}
 
 
 def parse_flags(cls: type[T], argv: Sequence[str], description: str | None = None) -> tuple[T, set[str]]:
@@ -217,14 +222,16 @@ def _resolved(
     adjustable = ADJUSTABLE | {"total_timesteps"}
     if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
         adjustable.add("bf16")
+    if config.get("time_limit", 0) is None:  # the way to go on, with an env that turns out never to end
+        adjustable.add("max_episode_steps")
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
+        adjustable.add("use_domain_randomization")
         env_id = saved.get("env_id", "")
         imports = is_from_hub and ":" in env_id and "env_id" not in given
         require(not imports, f"the run's env imports a module; if you trust it, add --env-id {env_id}")
-        saved |= {
-            name: flags[name] for name in ("track", "capture_video", "export_onnx", "env_backend") if name in flags
-        }
+        asked_anew = "track", "capture_video", "export_onnx", "env_backend", "use_domain_randomization"
+        saved |= {name: flags[name] for name in asked_anew if name in flags}
         saved["eval_episodes"] = saved.get("eval_episodes") or flags["eval_episodes"]
     for name in sorted((given.keys() & saved.keys()) - adjustable):
         require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")

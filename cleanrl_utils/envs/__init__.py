@@ -19,6 +19,7 @@ class Takes(NamedTuple):
 
     actions: tuple[type, ...]  # kinds of space
     images: bool | None = False  # true if it needs one, None if it reads either kind, and false if it would flatten one
+    last_masks: bool = False  # whether it needs the action mask of the observation at which a time limit fell
 
 
 class Sizes(NamedTuple):
@@ -43,10 +44,15 @@ def last_observations(obs: Any, info: dict[str, Any]) -> Any:
     return np.stack([x if last is None else last for x, last in zip(obs, final, strict=True)])  # Gymnasium's own form
 
 
+def last_masks(info: dict[str, Any]) -> np.ndarray | None:
+    """The action masks of `last_observations`, if the env has any. After a termination, a row means nothing."""
+    return info.get("final_action_mask", info.get("action_mask"))
+
+
 def finite_bounds(space: Any, scale: float) -> tuple[np.ndarray, np.ndarray]:
     """Each action's lowest and highest value. A missing bound is placed so that the range is 2 x `scale`."""
-    low = space.low.ravel().astype(float)
-    high = space.high.ravel().astype(float)
+    low = np.asarray(space.low).ravel().astype(float)
+    high = np.asarray(space.high).ravel().astype(float)
     has_low, has_high = low > -1e9, high < 1e9  # MuJoCo writes "unbounded" as 1e10
     low = np.where(has_low, low, np.where(has_high, high - 2 * scale, -scale))
     return low, np.where(has_high, high, low + 2 * scale)
