@@ -6,8 +6,9 @@ import fnmatch
 import json
 import os
 import sys
+import time
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
@@ -15,10 +16,11 @@ from typing import Any, TypeVar
 
 import tyro
 
+from cleanrl_utils import machine, storage
 from cleanrl_utils.errors import require, short_errors
-from cleanrl_utils.flags import Alias, marks
+from cleanrl_utils.flags import Alias, Settings, marks
 from cleanrl_utils.machine import console
-from cleanrl_utils.storage import run_folder
+from cleanrl_utils.storage import code_version, provenance, run_folder
 
 T = TypeVar("T")
 Presets = Mapping[str, Mapping[str, Any]]  # name -> flag values; a later preset overrides an earlier one
@@ -28,11 +30,11 @@ BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "
 # Flags that ask for something once. A later command on the same run does not inherit them.
 ONE_OFF = {"resume", "evaluate", "render"}
 # Flags that cannot change what is learnt, and so may differ from those that a run was started with.
-ADJUSTABLE = ONE_OFF | {
-    *("cuda", "compile", "torch_deterministic", "runs_dir", "track", "wandb_project_name", "wandb_entity"),
+ADJUSTABLE = ONE_OFF | provenance.OUTWARD
+ADJUSTABLE |= {
+    *("cuda", "compile", "torch_deterministic", "runs_dir", "num_workers"),
     *("capture_video", "export_onnx", "eval_episodes", "eval_interval", "eval_sampling", "checkpoint_interval"),
     *("save_interval", "render_interval", "num_eval_envs", "save_replay", "compile_mode", "device_rank"),
-    *("num_workers", "upload_model", "hf_entity", "hf_private"),
 }
 # Spellings that every script takes, unless it has a flag or an `Alias` of that name. New ones belong to their script.
 ALIASES = {
@@ -44,6 +46,7 @@ ALIASES = {
 SYNONYMS = [("gamma", "discounting"), ("ent_coef", "entropy_cost"), ("clip_coef", "clipping_epsilon")]
 SYNONYMS += [("checkpoint_interval", "save_interval"), ("unbounded_scale", "action_bounds")]
 SYNONYMS += [("init_from", "checkpoint_path")]
+WITHOUT_ENV = "--without-env"  # beside --evaluate: only the policy is wanted
 _HUB = "hf://"
 
 
@@ -87,6 +90,14 @@ def _aliases(cls: type) -> dict[str, str]:
     aliases = ALIASES | {a: b for pair in SYNONYMS for a, b in (pair, pair[::-1])}
     aliases |= {alias.name: name for name, alias in marks(cls, Alias)}
     return {alias: name for alias, name in aliases.items() if alias not in types}
+
+
+def require_distinct(names: Iterable[str], aliases: Mapping[str, str], source: str) -> None:
+    """Refuse a flag together with another name for it, since only one of their values would count."""
+    seen: dict[str, str] = {}
+    for name in sorted(names):
+        first = seen.setdefault(aliases.get(name, name), name)
+        require(first == name, f"{source} names one flag twice, as {flag(first)} and {flag(name)}; leave one out")
 
 
 def known_flags(cls: type, recorded: Mapping[str, Any]) -> dict[str, Any]:
@@ -139,11 +150,14 @@ def parse_args(
     """A script's flags: the command line over the presets for a new run, or over the saved flags for an old one."""
     console.survive_closed_output()
     words = list(sys.argv[1:] if argv is None else argv)
-    args: Any = _resolved(cls, [word for word in words if word != "--print-flags"], algorithm, presets, description)
+    script = Path(sys._getframe(1).f_code.co_filename)
+    own_words = [word for word in words if word != "--print-flags"]
+    args: Any = _resolved(cls, own_words, script, algorithm, presets, description)
+    code = {} if args.evaluate else code_version.note(script, Settings.of(args).env_id)
     if "--print-flags" in words:
         args.check()
         aliases = {alias: name for alias, name in _aliases(cls).items() if name in vars(args)}
-        print(json.dumps({"flags": vars(args), "aliases": aliases}, default=str))
+        print(json.dumps({"flags": vars(args), "aliases": aliases, "script": script, "code": code}, default=str))
         sys.exit(0)
     return args
 
@@ -158,9 +172,14 @@ def local(run: str, copy_to: Path | None = None) -> str:
 
 
 def _resolved(
-    cls: type[T], argv: Sequence[str], algorithm: str, presets: Callable[[T], Presets], description: str | None
+    cls: type[T],
+    argv: Sequence[str],
+    script: Path,
+    algorithm: str,
+    presets: Callable[[T], Presets],
+    description: str | None,
 ) -> T:
-    parsed, names = parse_flags(cls, argv, description)
+    parsed, names = parse_flags(cls, [word for word in argv if word != WITHOUT_ENV], description)
     flags = dict(vars(parsed))
     given = {name: flags[name] for name in names}
     require(not (flags["resume"] and flags["evaluate"]), "give --resume or --evaluate, not both")
@@ -168,12 +187,12 @@ def _resolved(
     require(not (flags["evaluate"] and given.get("upload_model")), "to upload a run: python -m cleanrl_utils.hub RUN")
     for name in given.keys() & {"init_from", "checkpoint_path", "resume"}:
         require(not str(given[name]).startswith(_HUB), f"{flag(name)} needs a checkpoint, and the Hub holds none")
-    if is_foreign := (flags["evaluate"] or "").startswith(_HUB):
+    if is_from_hub := (flags["evaluate"] or "").startswith(_HUB):
         writes = flags["capture_video"] or flags.get("export_onnx")
         given["evaluate"] = local(flags["evaluate"], Path(flags["runs_dir"], "hub") if writes else None)
 
     folder = flags["resume"] or given.get("evaluate", flags["evaluate"])
-    if not folder and (found := run_folder.find(Path(flags["runs_dir"]), os.environ.get("CLEANRL_RUN_KEY"))):
+    if not folder and (found := _launched_earlier(Path(flags["runs_dir"]), script)):
         if (found / "result.json").exists():
             print(f"{found} is finished.")
             sys.exit(0)
@@ -194,16 +213,22 @@ def _resolved(
     other = f"{source} {folder} was written by another script ({config['script']}); use that one"
     require(config["algorithm"] == algorithm, other)
     saved = {name: value for name, value in known_flags(cls, config["args"]).items() if name not in ONE_OFF}
+    if not provenance.is_own(Path(folder), config):
+        saved = _of_a_copied_run(Path(folder), saved, given)
+    if WITHOUT_ENV not in argv:
+        _require_withheld(config, given)
     if "env_kwargs" in given and given.get("env_id", saved.get("env_id")) == saved.get("env_id"):
         given["env_kwargs"] = saved.get("env_kwargs", {}) | given["env_kwargs"]
     adjustable = ADJUSTABLE | {"total_timesteps"}
     if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
         adjustable.add("bf16")
+    if config.get("time_limit", 0) is None:  # the way to go on, with an env that turns out never to end
+        adjustable.add("max_episode_steps")
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
         adjustable.add("use_domain_randomization")
         env_id = saved.get("env_id", "")
-        imports = is_foreign and ":" in env_id and "env_id" not in given
+        imports = is_from_hub and ":" in env_id and "env_id" not in given
         require(not imports, f"the run's env imports a module; if you trust it, add --env-id {env_id}")
         asked_anew = "track", "capture_video", "export_onnx", "env_backend", "use_domain_randomization"
         saved |= {name: flags[name] for name in asked_anew if name in flags}
@@ -211,6 +236,40 @@ def _resolved(
     for name in sorted((given.keys() & saved.keys()) - adjustable):
         require(given[name] == saved[name], f"{source} keeps the run's own {flag(name)} ({saved[name]}); leave it out")
     return cls(**saved | given)
+
+
+def _launched_earlier(runs_dir: Path, script: Path) -> Path | None:
+    """The run of this code that has the launcher's key. If an edit has been undone, it becomes the newest again."""
+    runs = run_folder.with_key(runs_dir, os.environ.get("CLEANRL_RUN_KEY"))
+    for folder, config in sorted(runs, key=lambda run: not (run[0] / "result.json").exists()):
+        if code_version.ran(folder, config, script, code_version.of(script, str(config["args"].get("env_id")))):
+            if folder != runs[0][0] and not machine.rank():
+                storage.write_json(folder / "config.json", config | {"launched": time.time()})
+            return folder
+    if runs:
+        print(f"{runs[0][0]} ran other code, so this is a new run.")
+    return None
+
+
+def _of_a_copied_run(folder: Path, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Its flags, without those that would send anything anywhere. What the user has repeated is trusted."""
+    env_id = "" if "env_id" in given else saved.get("env_id")
+    options = {key: x for key, x in saved.get("env_kwargs", {}).items() if key not in given.get("env_kwargs", {})}
+    provenance.require_harmless(folder, {"env_id": env_id, "env_kwargs": options})
+    dropped = [flag(name) for name in ("track", "upload_model") if saved.get(name) and name not in given]
+    if dropped and "resume" in given:
+        print(f"{folder} was not made here, so it goes on without {' and '.join(dropped)}.", file=sys.stderr)
+    return {name: value for name, value in saved.items() if name not in provenance.OUTWARD}
+
+
+def _require_withheld(config: dict[str, Any], given: dict[str, Any]) -> None:
+    """Without the values that its upload left out, a run would be scored under other settings."""
+    is_same_env = given.get("env_id") in (None, config["args"].get("env_id"))
+    for withheld in config.get("withheld", ()):
+        name, _, option = withheld.partition(".")
+        is_given = (option in given.get(name, {}) or not is_same_env) if option else name in given
+        words = f"{flag(name)} {option}=..." if option else f"{flag(name)} ..."
+        require(is_given, f"the run was uploaded without one of its values; add {words}")
 
 
 def main(parse_args: Callable[[], Any], train: Callable[[Any], object], evaluate: Callable[[Any], object]) -> None:

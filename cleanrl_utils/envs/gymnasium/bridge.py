@@ -1,5 +1,6 @@
 """Gymnasium's envs as one vector env, spread over this process and its workers."""
 
+import copy
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,9 @@ from cleanrl_utils.envs.gymnasium.share import Description, Make, Share, as_acti
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import EnvError, UserError
 from cleanrl_utils.storage import run_spaces
+
+# The steps after which an episode with no time limit is taken never to end. The second is for evaluating many envs.
+_ENDLESS, _ENDLESS_IN_MANY = 200_000, 40_000
 
 
 class Spread:
@@ -69,9 +73,13 @@ def _step(share: Share, actions: np.ndarray) -> Step | None:
 class GymnasiumBridge(HostBridge):
     def __init__(self, spread: Spread, stream: tuple[int, ...], restarts: Restarts, **setup: Any) -> None:
         task = spread.description
-        setup |= {"backend": "gymnasium", "time_limit": task.time_limit, "workers": len(spread.team.workers) or None}
+        count = spread.bounds[-1]
+        limit = task.time_limit or (_ENDLESS if stream[-1] or count <= 10 else _ENDLESS_IN_MANY)
+        restarts = restarts if task.time_limit else restarts._replace(stagger=False)
+        setup |= {"backend": "gymnasium", "time_limit": limit, "workers": len(spread.team.workers) or None}
         obs_size = gym.spaces.flatdim(task.observation_space)
-        super().__init__(spread.bounds[-1], obs_size, task.action_space, stream, restarts, **setup)
+        super().__init__(count, obs_size, task.action_space, stream, restarts, **setup)
+        self.metadata["setup"]["time_limit"] = task.time_limit
         self.metadata["render_fps"] = task.fps
         self.metadata["raw_observation_space"] = task.observation_space
         self.spread = spread
@@ -88,7 +96,13 @@ class GymnasiumBridge(HostBridge):
 
     def advance(self, actions: np.ndarray) -> Step:
         self.unplayed = {}
-        return self.stepper.step(as_actions(actions, self.single_action_space))
+        step: Step = self.stepper.step(as_actions(actions, self.single_action_space))
+        if not self.spread.description.time_limit and self.steps + 1 >= self.time_limit:
+            _, _, terminated, truncated = step
+            if ((self.lengths + 1 >= self.time_limit) & ~terminated & ~truncated).any():
+                what = f"has no time limit, and has not ended an episode in {self.time_limit:,} steps"
+                raise EnvError(f"--env-id: the env {what}; give --max-episode-steps, also with --resume or --evaluate")
+        return step
 
     def report(self, ids: np.ndarray, info: dict[str, Any]) -> None:
         for i, (score, length, found) in zip(ids, self.spread.of_some(Share.results, ids), strict=True):
@@ -129,14 +143,23 @@ class GymnasiumBridge(HostBridge):
 class MaskingBridge(GymnasiumBridge):
     """If the env has masks, `info["action_mask"]` is [env, choice], for the observation that is returned with it.
 
-    `wanted` is the script's --action-masks, or None if it has no such flag.
+    `wanted` is the script's --action-masks, or None if it has no such flag. With `last_masks`, a time limit also brings
+    `info["final_action_mask"]`, which is for `info["final_obs"]`.
     """
 
     def __init__(
-        self, spread: Spread, stream: tuple[int, ...], restarts: Restarts, wanted: bool | None, **setup: Any
+        self,
+        spread: Spread,
+        stream: tuple[int, ...],
+        restarts: Restarts,
+        wanted: bool | None,
+        last_masks: bool,
+        **setup: Any,
     ) -> None:
         super().__init__(spread, stream, restarts, **setup)
         self.wanted = wanted
+        self.last_masks = last_masks
+        self.at_limit: dict[int, Any] = {}  # the masks of the envs that the latest step has truncated
         self.sizes = choices(self.single_action_space)[0]
         self.source: str | None = None
         self.unsure = False  # whether the first step may yet bring a mask
@@ -152,11 +175,30 @@ class MaskingBridge(GymnasiumBridge):
         return obs, self._with_masks(info)
 
     def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self.at_limit = {}
         obs, rewards, terminated, truncated, info = super().step(actions)
         if self.unsure and any(self.spread.joined(Share.mask_sources)):
             raise EnvError("--env-id: step() gives an action mask, and reset() must give one too")
         self.unsure = False
-        return obs, rewards, terminated, truncated, self._with_masks(info)
+        return obs, rewards, terminated, truncated, self._with_last_masks(self._with_masks(info))
+
+    def advance(self, actions: np.ndarray) -> Step:
+        obs, rewards, terminated, truncated = super().advance(actions)
+        if self.source and self.last_masks:
+            cut = (truncated | (self.lengths + 1 >= self.limits)) & ~terminated
+            if cut.any():
+                masks = self.spread.joined(Share.masks, [self.source if x else None for x in cut])
+                self.at_limit = {int(i): copy.deepcopy(masks[i]) for i in np.flatnonzero(cut)}  # a reset may reuse it
+        return obs, rewards, terminated, truncated
+
+    def _with_last_masks(self, info: dict[str, Any]) -> dict[str, Any]:
+        if self.at_limit:
+            info["final_action_mask"] = masks = info["action_mask"].copy()
+            for i, mask in self.at_limit.items():
+                masks[i] = True
+                with suppress(UserError):  # an env that knows that it is over may give no mask, or an empty one
+                    masks[i] = run_spaces.joined_masks([mask], self.sizes)[0]
+        return info
 
     def _with_masks(self, info: dict[str, Any]) -> dict[str, Any]:
         if self.source:
