@@ -3,7 +3,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && echo $$p && break; done)
 INSTALL = VIRTUAL_ENV="$(CURDIR)/.venv" POETRY_KEYRING_ENABLED=false .poetry/bin/poetry install --compile --no-interaction
 
-.PHONY: train test test-slow docs speed
+.PHONY: train test test-slow docs speed mjlab
 
 train: .venv/.base
 	.venv/bin/python cleanrl/rpo_continuous_action.py --env-id dm_control/walker-run-v0 --preset fast $(ARGS)
@@ -22,6 +22,8 @@ docs: .venv/.dev
 
 speed: .venv/.peers
 	.venv/bin/python -m benchmark.speed $(ARGS)
+
+mjlab: .venv-mjlab/.done
 
 .poetry/bin/poetry .venv/pyvenv.cfg: | python-found
 .PHONY: python-found
@@ -45,4 +47,11 @@ python-found:
 
 .venv/.peers: poetry.lock | .poetry/bin/poetry .venv/pyvenv.cfg
 	$(INSTALL) --only main,peers
+	touch $@
+
+# mjlab pins an older MuJoCo than dm_control needs, so this environment has none of the other simulators.
+.venv-mjlab/.done: | python-found
+	$(PYTHON) -m venv .venv-mjlab
+	.venv-mjlab/bin/pip install --quiet mjlab==1.6.1 'torch>=2.11' 'gymnasium>=1.4' google-crc32c imageio psutil onnxruntime pytest
+	.venv-mjlab/bin/pip install --quiet --no-deps --editable .
 	touch $@
