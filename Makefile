@@ -3,7 +3,7 @@ PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
 	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && echo $$p && break; done)
 INSTALL = VIRTUAL_ENV="$(CURDIR)/.venv" POETRY_KEYRING_ENABLED=false .poetry/bin/poetry install --compile --no-interaction
 
-.PHONY: train test test-slow docs speed mjlab
+.PHONY: train test test-slow docs speed mjlab test-mjlab
 
 train: .venv/.base
 	.venv/bin/python cleanrl/rpo_continuous_action.py --env-id dm_control/walker-run-v0 --preset fast $(ARGS)
@@ -24,6 +24,9 @@ speed: .venv/.peers
 	.venv/bin/python -m benchmark.speed $(ARGS)
 
 mjlab: .venv-mjlab/.done
+
+test-mjlab: .venv-mjlab/.done
+	.venv-mjlab/bin/pytest -m slow tests/envs/test_mjlab.py
 
 .poetry/bin/poetry .venv/pyvenv.cfg: | python-found
 .PHONY: python-found
@@ -52,6 +55,7 @@ python-found:
 # mjlab pins an older MuJoCo than dm_control needs, so this environment has none of the other simulators.
 .venv-mjlab/.done: | python-found
 	$(PYTHON) -m venv .venv-mjlab
-	.venv-mjlab/bin/pip install --quiet mjlab==1.6.1 'torch>=2.11' 'gymnasium>=1.4' google-crc32c imageio psutil onnxruntime pytest
+	.venv-mjlab/bin/pip install --quiet mjlab==1.6.1 'torch>=2.11' 'gymnasium>=1.4' \
+		filelock google-crc32c imageio onnxruntime psutil pytest
 	.venv-mjlab/bin/pip install --quiet --no-deps --editable .
 	touch $@

@@ -1,4 +1,4 @@
-"""FastTD3 on Gymnasium, dm_control, HumanoidBench and Isaac Lab: Seo et al. 2025, arxiv.org/abs/2505.22642
+"""FastTD3 on Gymnasium, dm_control, HumanoidBench, Isaac Lab and mjlab: Seo et al. 2025, arxiv.org/abs/2505.22642
 
 TD3 with many envs, large batches and distributional critics. Each env explores with a noise level of its own, and the
 critics may see privileged observations. `--agent fasttd3_simbav2` uses the networks of arxiv.org/abs/2502.15280.
@@ -674,6 +674,10 @@ TASKS: cli.Table = {
     "Isaac-Velocity-Rough-G1-v0": VELOCITY | {"buffer_size": 5120},
     "Isaac-Repose-Cube-Allegro-Direct-v0": support(500),
     "Isaac-Repose-Cube-Shadow-Direct-v0": support(500),
+    # Nothing is published for mjlab. These are Isaac Lab's sizes, with a smaller buffer and scaled rewards.
+    "Mjlab-* mjlab/*": {"total_timesteps": 100_000, "buffer_size": 1024, "num_atoms": 251} | envs_each(4096),
+    "Mjlab-Velocity-*": VELOCITY | SCALED | {"action_bounds": 2.0},
+    "Mjlab-Tracking-* Mjlab-Lift-*": {"action_bounds": 6.0},
 }
 FAST: cli.Table = {
     "*": {

@@ -1,4 +1,4 @@
-"""FlashSAC on Gymnasium, dm_control and HumanoidBench: arxiv.org/abs/2604.04539
+"""FlashSAC on Gymnasium, dm_control, HumanoidBench, Isaac Lab and mjlab: arxiv.org/abs/2604.04539
 
 SAC with distributional critics and residual networks. Batch norm and weights of fixed length keep the critics stable,
 rewards are scaled to fit their support, and each env holds its exploration noise for a random number of steps.
@@ -556,6 +556,8 @@ def train(args: Args) -> Path:
                     keep_in_range(explorer.scaler, metrics["clipped_share"], args)
             if args.eval_episodes and run.due(args.eval_interval):
                 log_evaluation(run, policy, args)
+                if envs.metadata.get("shared"):  # Isaac Lab has one simulator, which the evaluation has used
+                    explorer.start()
         if args.eval_episodes:
             log_evaluation(run, policy, args)
         if args.export_onnx:
@@ -604,6 +606,22 @@ def evaluate(args: Args) -> dict[str, float]:
 
 # Presets. A row is for the ids that its patterns match, and later rows win.
 
+TASKS: cli.Table = {
+    "Isaac-* Mjlab-* mjlab/*": {  # as published for Isaac Lab
+        "total_timesteps": 50_000_896,
+        "num_envs": 1024,
+        "updates_per_interaction_step": 2.0,
+        "batch_size": 2048,
+        "buffer_size": 10_000_000,
+        "learning_starts": 100_000,
+        "n_step": 3,
+        "amp": True,
+        "eval_interval": 5_000_000,
+        "checkpoint_interval": 5_000_000,
+    },
+    "Mjlab-Velocity-*": {"unbounded_scale": 2.0},
+    "Mjlab-Tracking-* Mjlab-Lift-*": {"unbounded_scale": 6.0},
+}
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 800_000,
@@ -633,6 +651,7 @@ FAST: cli.Table = {
     # Short episodes hide late rewards, so they are only for the tasks on which they were tried.
     "dm_control/walker-run-v0 dm_control/hopper-stand-v0 dm_control/humanoid-walk-v0": {"short_envs": 0.5},
     "HalfCheetah-v?": {"short_envs": 0.5},
+    "Isaac-* Mjlab-* mjlab/*": {"learning_starts": 10_000},
     "dm_control/humanoid-* dm_control/humanoid_CMU-*": {"gamma": 0.99, "n_step": 5},  # getting up pays late
 }
 FAST_LONG = {"actor_hidden_dim": 128, "critic_hidden_dim": 256, "learning_rate_peak": 1e-3}  # from 2M transitions on
@@ -641,7 +660,8 @@ FAST_LONG = {"actor_hidden_dim": 128, "critic_hidden_dim": 256, "learning_rate_p
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     fast = cli.matching(FAST, args.env_id) | (FAST_LONG if args.total_timesteps >= 2_000_000 else {})
-    return {"preset fast": fast} if args.preset == "fast" else {}
+    own = cli.matching(TASKS, args.env_id)
+    return {f"task {args.env_id}": own, "preset fast": fast if args.preset == "fast" else {}}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

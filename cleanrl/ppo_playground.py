@@ -1,4 +1,4 @@
-"""PPO on MuJoCo Playground in torch, with Brax's recipe: Schulman et al. 2017, arxiv.org/abs/1707.06347
+"""PPO on MuJoCo Playground and mjlab in torch, with Brax's recipe: Schulman et al. 2017, arxiv.org/abs/1707.06347
 
 As in ppo_playground_jax.py, a tanh-normal policy gathers short sequences, and each minibatch of them takes its value
 targets from the current critic, which may see privileged observations.
@@ -25,7 +25,7 @@ from torch import Tensor, nn
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
-from cleanrl_utils.envs import Sizes, last_observations, playground_task, playground_vector
+from cleanrl_utils.envs import Sizes, gym_task, last_observations, playground_task, playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import stacked
@@ -37,7 +37,7 @@ OTHER_RECIPE = "for SLM-Lab's recipe, its presets and its runs, use ppo_playgrou
 
 @dataclass
 class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
-    env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground task, or module:Name
+    env_id: Annotated[str, flags.Alias("env_name")] = "CartpoleBalance"  # a Playground or mjlab task, or module:Name
     preset: str | None = None  # type: ignore[assignment]
     """fast: settings tuned for time to a good score on a CPU"""
     total_timesteps: flags.Steps = 60_000_000  # transitions over all envs, rounded down to whole iterations
@@ -63,6 +63,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     env_backend: Literal["auto", "mujoco", "warp", "jax"] = "auto"  # the physics: C MuJoCo, Warp on a GPU, or MJX
     max_episode_steps: flags.Steps | None = None  # time limit in the task's own steps; by default the task's
     action_repeat: Annotated[int, flags.Range(1, 1000)] | None = None  # per transition; by default the task's
+    action_limit: flags.Positive = 1.0  # actions lie within plus or minus this
     use_domain_randomization: bool = False  # give each env a perturbed model: in training, or with --evaluate
     privileged_critic: bool = False  # show the critic the task's privileged observations, if it has any
     stagger: bool = False  # cut each env's first episode short, so that time limits do not all fall together
@@ -97,6 +98,9 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
 
 def make_env(args: Args, training: bool) -> Any:
     """One of Playground's envs, functional and unbatched."""
+    if args.env_id.startswith(("Mjlab-", "mjlab/")):
+        require(args.action_repeat is None, "--action-repeat is for Playground; give --env-kwargs decimation=N")
+        return gym_task.make(args.env_id)  # it stands for all the envs, and its `config` can be edited
     config = playground_task.default_config(args.task, args.env_backend)
     config.action_repeat = args.action_repeat or config.action_repeat
     changes = {key: x for key, x in args.env_kwargs.items() if training or not key.startswith("reward_config.")}
@@ -142,11 +146,12 @@ class Normaliser(nn.Module):
 
 
 class Policy(nn.Module):
-    """What acts and is exported: the raw `state` observation to an action in [-1, 1]."""
+    """What acts and is exported: the raw `state` observation to an action within --action-limit."""
 
     def __init__(self, sizes: Sizes, args: Args) -> None:
         super().__init__()
         self.obs_size = sizes.obs_size
+        self.limit = args.action_limit
         self.normaliser = Normaliser(sizes.critic_obs_size)
         self.actor = swish_network([sizes.obs_size, *args.policy_hidden_layer_sizes, 2 * sizes.action_size])
 
@@ -156,7 +161,7 @@ class Policy(nn.Module):
         return mean, nn.functional.softplus(spread) + 0.001
 
     def forward(self, obs: Tensor) -> Tensor:
-        return self.distribution(self.normaliser(obs))[0].tanh()
+        return self.limit * self.distribution(self.normaliser(obs))[0].tanh()
 
 
 class Agent(nn.Module):
@@ -237,7 +242,7 @@ def act(policy: Policy, raw_obs: Tensor, noise: Tensor) -> tuple[Tensor, Tensor,
     """The actions, and the samples behind them with their log probabilities."""
     mean, std = policy.distribution(policy.normaliser(raw_obs))
     samples = mean + std * noise
-    return samples.tanh(), samples, gaussian_log_prob(samples, mean, std)
+    return policy.limit * samples.tanh(), samples, gaussian_log_prob(samples, mean, std)
 
 
 @machine.one_torch_thread()
@@ -450,6 +455,18 @@ TASKS: cli.Table = {  # Playground 0.2.0's settings. The defaults are dm_control
     "LeapCubeReorient": budget(200) | {"discounting": 0.99},
     "Aero*": budget(300),
 }
+MJLAB: cli.Table = {  # the sizes and the discount of mjlab's own PPO
+    "Mjlab-* mjlab/*": {
+        **budget(200) | sizes(envs=4096, unroll=24, batch=1024, epochs=5) | WIDE | GENTLE,
+        "num_minibatches": 4,
+        "reward_scaling": 1.0,
+        "discounting": 0.99,
+        "learning_rate": 3e-4,
+        "max_grad_norm": 1.0,
+    },
+    "Mjlab-Velocity-*": {"action_limit": 2.0},
+    "Mjlab-Tracking-* Mjlab-Lift-*": {"action_limit": 6.0},
+}
 FAST: cli.Table = {
     "*": {
         **budget(2),
@@ -489,7 +506,7 @@ FAST: cli.Table = {
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     fast = cli.matching(FAST, args.task) if args.preset == "fast" else {}
-    return {f"task {args.task}": cli.matching(TASKS, args.task), "preset fast": fast}
+    return {f"task {args.task}": cli.matching(TASKS | MJLAB, args.task), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

@@ -15,6 +15,7 @@ from cleanrl_utils.envs.common import task_kinds
 from cleanrl_utils.envs.envpool import pools
 from cleanrl_utils.envs.gymnasium.checked import Checked
 from cleanrl_utils.envs.gymnasium.humanoid_bench import HumanoidBench
+from cleanrl_utils.envs.labs import mjlab_config
 from cleanrl_utils.errors import UserError, install_hint, require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import capturing, run_folder
@@ -41,9 +42,12 @@ class RecordScore(RecordEpisodeStatistics):
 
 
 class Unbuilt(gym.Env):
-    """Stands for an Isaac Lab task, all of whose envs are one simulator."""
+    """Stands for a task of Isaac Lab or mjlab, all of whose envs are one simulator. mjlab's `config` can be edited."""
 
     observation_space = action_space = gym.spaces.Box(-math.inf, math.inf, (1,))
+
+    def __init__(self, env_id: str) -> None:
+        self.config = mjlab_config.load(env_id) if env_id.startswith(task_kinds.MJLAB) else None
 
 
 # Wrappers that leave the task as it is.
@@ -124,8 +128,8 @@ def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.
 
 def make(env_id: str, render_mode: str | None = None, args: object = None) -> gym.Env:
     """`gym.make` for any id that the scripts take. With `args`, it has their --env-kwargs and time limit."""
-    if env_id.startswith(task_kinds.ISAAC):
-        return Unbuilt()
+    if env_id.startswith(task_kinds.LABS):
+        return Unbuilt(env_id)
     if args is None:
         return _bare(env_id, render_mode, {})
     settings = Settings.of(args)

@@ -12,12 +12,13 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from cleanrl_utils import export, machine
-from cleanrl_utils.envs import DISCRETE, Takes, gym_task
+from cleanrl_utils.envs import DISCRETE, Takes
 from cleanrl_utils.envs.common import task_kinds
 from cleanrl_utils.envs.envpool import compared, pools
 from cleanrl_utils.envs.gymnasium import space_check
 from cleanrl_utils.envs.gymnasium.bridge import GymnasiumBridge, MaskingBridge, Spread
 from cleanrl_utils.envs.gymnasium.share import Make, Share, completed, seconds_per_step
+from cleanrl_utils.envs.labs import vector as labs
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.flags import Settings
@@ -55,7 +56,7 @@ def spaces(make_env: MakeEnv, args: Any) -> tuple[int, Any]:
     settings = Settings.of(args)
 
     def measure() -> run_spaces.Spaces:
-        if settings.env_id.startswith(task_kinds.ISAAC):
+        if settings.env_id.startswith(task_kinds.LABS):
             import torch
 
             with closing(
@@ -79,7 +80,8 @@ def _make(make_env: MakeEnv, args: Any, training: bool, render_mode: str | None)
 
 def _check_rendering(make_env: MakeEnv, args: Any) -> None:
     settings = Settings.of(args)
-    require(not settings.env_id.startswith(task_kinds.ISAAC), "Isaac Lab is run without rendering")
+    if settings.env_id.startswith(task_kinds.LABS):
+        return labs.check_rendering(settings.env_id)
     if pools.is_game(settings.env_id):  # the emulator draws without GL
         return
     with export.checking_video(), closing(_make(make_env, args, False, "rgb_array")) as env:
@@ -101,8 +103,10 @@ def _vector_env(
     settings = Settings.of(args)
     make = partial(_make, make_env, args=args, training=training, render_mode=render_mode)
     stream = (int(training),) if device is None else (machine.rank(), int(training))
-    if settings.env_id.startswith(task_kinds.ISAAC):
-        return _isaac(make_env(settings.env_id, None, args, training), settings, training, count, restarts, device)
+    if settings.env_id.startswith(task_kinds.LABS):
+        require(device is not None, f"--env-id {settings.env_id} needs a GPU loop{task_kinds.whose(settings.env_id)}")
+        unbuilt = make_env(settings.env_id, None, args, training)
+        return labs.bridge(unbuilt, settings, training, count, restarts, device, filmed=render_mode == "rgb_array")
     if takes.images is not False and pools.is_game(settings.env_id):
         from cleanrl_utils.envs import atari
 
@@ -170,18 +174,6 @@ def _refuse_learning_wrappers(make_env: MakeEnv, args: Any) -> None:
     with closing(_spread(make, 1, None, always=False)) as spread:
         spread.team.map(Share.refuse_learning_wrappers)
     generators.load_state_dict(before)
-
-
-def _isaac(env: gym.Env, settings: Settings, training: bool, count: int, restarts: Restarts, device: Any) -> VectorEnv:
-    require(device is not None, f"--env-id {settings.env_id} needs a GPU loop{task_kinds.whose(settings.env_id)}")
-    stock = isinstance(env.unwrapped, gym_task.Unbuilt) and not gym_task.added_wrappers(env) and not settings.env_kwargs
-    require(
-        stock, "Isaac Lab steps all envs at once, so make_env and --env-kwargs cannot change it; wrap the vector env"
-    )
-    require(not settings.render, "Isaac Lab is run without rendering")
-    from cleanrl_utils.envs.isaac import IsaacBridge
-
-    return IsaacBridge(settings, training, count, restarts, device)
 
 
 def _plans(make: Make, count: int, workers: int | None, always: bool) -> Iterator[list[int]]:

@@ -7,8 +7,8 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from cleanrl_utils import machine, playground
-from cleanrl_utils.envs import playground_task
-from cleanrl_utils.envs.common import screen
+from cleanrl_utils.envs import gym_vector, playground_task
+from cleanrl_utils.envs.common import screen, task_kinds
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.flags import RunFlags, Settings
 
@@ -24,6 +24,8 @@ def training_envs(
     Each `stream` has seeds of its own. A script that torchrun spreads gives its process's rank.
     """
     settings = Settings.of(args)
+    if settings.env_id.startswith(task_kinds.MJLAB):
+        return gym_vector.training_envs(_as_in_gymnasium(make_env), args, restarts, device)
     playground.jax_device(device.index)
     if settings.films:
         screen.check_rendering(make_env(args, False).mj_model)
@@ -35,11 +37,18 @@ def evaluation_envs(
 ) -> VectorEnv:
     """Envs with seeds of their own, on the engine that training has, whatever `fastest` is."""
     settings = Settings.of(args)
+    if settings.env_id.startswith(task_kinds.MJLAB):
+        count = settings.num_eval_envs
+        return gym_vector.evaluation_envs(_as_in_gymnasium(make_env), args, settings.films, count, device)
     playground.jax_device(device.index)
     if settings.evaluate and settings.capture_video:
         screen.check_rendering(make_env(args, False).mj_model)
     count = 1 if settings.render else min(settings.num_eval_envs, settings.eval_episodes or settings.num_eval_envs)
     return _vector_env(make_env(args, False), args, count, None, device, stream)
+
+
+def _as_in_gymnasium(make_env: MakeEnv) -> gym_vector.MakeEnv:
+    return lambda env_id, render_mode, args, training: make_env(args, training)
 
 
 def _vector_env(env: Any, args: Any, count: int, restarts: Restarts | None, device: Any, rank: int | None) -> VectorEnv:

@@ -27,7 +27,7 @@ from cleanrl_utils.storage import run_folder, script_copies
 from cleanrl_utils.training import stop_signal
 from cleanrl_utils.training.logger import Logger
 
-_LIBRARIES = "cleanrl-fast torch jax flax optax numpy gymnasium envpool mujoco dm-control playground shimmy"
+_LIBRARIES = "cleanrl-fast torch jax flax optax numpy gymnasium envpool mujoco dm-control playground shimmy mjlab"
 
 
 @dataclasses.dataclass

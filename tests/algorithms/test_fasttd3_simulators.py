@@ -30,8 +30,9 @@ from helpers import (
 )
 
 from cleanrl import fasttd3_continuous_action as fasttd3
+from cleanrl import flashsac_continuous_action as flashsac
 from cleanrl_utils import machine, storage
-from cleanrl_utils.envs.isaac import IsaacSim
+from cleanrl_utils.envs.labs.isaac import IsaacSim
 from cleanrl_utils.errors import UserError
 
 GYMNASIUM = Launcher(fasttd3, f"{TINY} --env-id toy_envs:Target-v0 --num-workers 0")
@@ -152,6 +153,8 @@ def test_the_presets_are_the_published_ones(flags, expected):
         ("--env-id h1hand-stand-v0", "pip install mujoco==3.1.6"),
         ("--env-id Isaac-Ant-v0", "pip install 'isaaclab"),
         ("--env-id Isaac-Ant-v0 --capture-video", "without rendering"),
+        ("--env-id Mjlab-Velocity-Flat-Unitree-Go1", "`make mjlab`"),
+        ("--env-id Mjlab-Velocity-Flat-Unitree-Go1 --capture-video", "`make mjlab`"),
         ("--env-id MTBench-meta-world-v2-mt10", "fasttd3_multitask.py"),
         ("--env-id Hopper-v2", "Hopper-v5"),
         ("--env-id CartPole-v1", "Box"),
@@ -203,6 +206,20 @@ def test_isaac_staggers_starts_and_keeps_last_observations(launches, task):
     assert set(steps["ended"][:, 1:].int().argmax(0).tolist()) == {0, 1, 2, 3, 4}
     assert set(steps["lengths"][:, 1:].flatten().tolist()) == {0, 5}
     assert steps["terminated"][:, 0].any() and not steps["terminated"][:, 1:].any()
+
+
+def test_isaacs_reward_terms_are_logged(launches, tmp_path):
+    folder = train(tmp_path, f"--env-id {isaac_double.MANAGED} --max-episode-steps 1 --eval-episodes 0")
+    assert scalars(folder, "task/reward/alive") == [(48, pytest.approx(1))]
+    assert scalars(folder, "task/reward/time") == [(48, 0)]
+
+
+def test_flashsac_starts_afresh_after_lending_isaac_to_evaluation(launches, tmp_path):
+    flags = f"--env-id {isaac_double.MANAGED} --eval-interval 28 --total-timesteps 48 --num-envs 4 --eval-episodes 4"
+    folder = Launcher(flashsac, "--no-compile --max-episode-steps 5").train(tmp_path, flags)
+    pieces = storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["pieces"]
+    assert np.concatenate(pieces["ended"])[6].all()
+    assert np.concatenate(pieces["obs"])[7, :, 1::2].tolist() == [[0, 100]] * 4
 
 
 def test_isaac_restarts_short_episodes(launches):

@@ -6,8 +6,8 @@ import re
 import pytest
 from helpers import ROOT
 
-RECIPE = "TASKS FAST sizes networks budget presets"
-PLAYGROUND = "make_env Normaliser score log_evaluation export_onnx evaluate"
+RECIPE = "TASKS FAST sizes networks budget"
+PLAYGROUND = "Normaliser score log_evaluation export_onnx evaluate"
 FASTTD3 = """
     Batch critic_loss actor_loss project_distribution cosine WARM_START Normaliser plain_network unit_length
     orthogonal Scaler SimbaBlock SimbaNetwork ReplayBuffer sample_windows sample precision act
@@ -36,6 +36,7 @@ SHARED = {
     ("ppo_continuous_action", "ddpg_continuous_action"): "make_env",
     ("ppo_playground", "sac_playground"): PLAYGROUND,
     ("ppo_playground", "ppo_playground_slm_lab"): PLAYGROUND,
+    ("sac_playground", "ppo_playground_slm_lab"): "make_env",
     ("ppo_playground", "ppo_playground_jax"): RECIPE,
     ("ddpg_continuous_action", "ddpg_jax"): "make_env FAST presets ReplayBuffer explore step_envs score",
 }

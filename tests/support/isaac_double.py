@@ -23,6 +23,7 @@ class Counter(gym.Env):
         self.episode_length_buf, self.episodes, self.steps = torch.zeros(3, self.num_envs, dtype=torch.long)
         self.reset_terminated, self.reset_time_outs = torch.zeros(2, self.num_envs, dtype=torch.bool)
         self.reward_buf = torch.zeros(self.num_envs)
+        self.step_dt = cfg.sim.dt * cfg.decimation
         sizes = {"policy": 2, "critic": 2} if cfg.asymmetric else {"policy": 2}
         self.single_observation_space = gym.spaces.Dict(
             {k: gym.spaces.Box(-np.inf, np.inf, (n,)) for k, n in sizes.items()}
@@ -30,6 +31,7 @@ class Counter(gym.Env):
         self.single_action_space = gym.spaces.Box(-np.inf, np.inf, (3,))
         if cfg.asymmetric:
             self.observation_manager = SimpleNamespace(compute=self.observe)
+            self.reward_manager = SimpleNamespace(active_terms=["alive", "time"])
         else:
             self._get_observations = self.observe
 
@@ -52,6 +54,9 @@ class Counter(gym.Env):
         self.reset_terminated[:] = (torch.arange(self.num_envs) == 0) & (self.steps == 2)
         self.reset_time_outs[:] = self.episode_length_buf >= self.max_episode_length
         self.reward_buf[:] = self.steps
+        if self.cfg.asymmetric:
+            terms = torch.stack([torch.ones(self.num_envs), self.steps - 1], dim=1)
+            self.reward_manager._step_reward = terms / self.step_dt
         if len(ids := (self.reset_terminated | self.reset_time_outs).nonzero().squeeze(-1)):
             self._reset_idx(ids)
         return self.observe(), self.reward_buf, self.reset_terminated, self.reset_time_outs, {}

@@ -14,6 +14,8 @@ from cleanrl_utils.storage.run_spaces import image_layout
 
 HUMANOID_BENCH = ("h1hand-", "h1-")
 ISAAC = ("Isaac-",)
+MJLAB = ("Mjlab-", "mjlab/")  # the second goes before a name of a user's own
+LABS = ISAAC + MJLAB
 _PLAYGROUND = re.compile(
     r"(playground/)?(Acrobot|BallInCup|Cartpole|Cheetah|Finger|Fish|Hopper|Humanoid|Pendulum|PointMass|Reacher|Swimmer"
     r"|Walker|Apollo|Barkour|Berkeley|G1|Go1|H1|Op3|Spot|T1|Aero|Aloha|Leap|Panda)([A-Z]\w*|(?<=Cup|ass))"
@@ -44,7 +46,8 @@ def _of_spaces(observations: Any, actions: Any) -> str | None:
 
 
 def _of_id(env_id: str, may_make: bool) -> str | None:
-    for kind, starts in {"metaworld": ("MTBench-",), "humanoid_bench": HUMANOID_BENCH, "isaac": ISAAC}.items():
+    suites = {"metaworld": ("MTBench-",), "humanoid_bench": HUMANOID_BENCH, "isaac": ISAAC, "mjlab": MJLAB}
+    for kind, starts in suites.items():
         if env_id.startswith(starts):
             return kind
     if _PLAYGROUND.fullmatch(env_id):
