@@ -196,6 +196,7 @@ def _resolved(
         adjustable.add("bf16")
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
+        adjustable.add("randomise")
         env_id = saved.get("env_id", "")
         imports = is_foreign and ":" in env_id and "env_id" not in given
         require(not imports, f"the run's env imports a module; if you trust it, add --env-id {env_id}")

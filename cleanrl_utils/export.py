@@ -49,11 +49,12 @@ def checking_video() -> Iterator[None]:
         ) from None
 
 
-def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
+def write_onnx(policy: Any, observations: np.ndarray, path: Path, about: dict[str, Any] | None = None) -> None:
     """Export a torch module from `observation` to `action`, for any batch size.
 
     A policy with memory also maps `state` to `next_state`, and one that was trained with masks takes `action_mask`.
     The file is written only if onnxruntime gives the module's own actions on `observations` (two rows or more).
+    Each entry of `about` goes into its metadata, as JSON.
     """
     import torch
 
@@ -75,6 +76,7 @@ def write_onnx(policy: Any, observations: np.ndarray, path: Path) -> None:
             verbose=False,
         )
     assert program is not None
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in (about or {}).items()})
     outputs = policy(*inputs.values())
     expected = [x.detach().numpy() for x in (outputs if remembers else [outputs])]
     _write_checked(program.model_proto, {name: x.numpy() for name, x in inputs.items()}, expected, path)
@@ -100,10 +102,10 @@ def _write_checked(proto: Any, inputs: dict[str, np.ndarray], expected: list[np.
         file.write(model)
 
 
-def write_policy(policy: Any, mean: Any, var: Any, folder: Path) -> None:
+def write_policy(policy: Any, mean: Any, var: Any, folder: Path, about: dict[str, Any] | None = None) -> None:
     """Write a run's policy.onnx, and check it on observations with this mean and variance."""
     examples = np.random.default_rng(0).normal(mean.cpu().numpy(), var.sqrt().cpu().numpy(), (64, len(mean)))
-    write_onnx(copy.deepcopy(policy).cpu(), examples, folder / "policy.onnx")
+    write_onnx(copy.deepcopy(policy).cpu(), examples, folder / "policy.onnx", about)
 
 
 def write_function(act: Callable[[Any], Any], mean: Any, var: Any, folder: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from cleanrl_utils.storage import run_spaces
 from cleanrl_utils.storage.run_spaces import choices as choices
 
 DISCRETE = gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary
@@ -33,6 +34,13 @@ class Sizes(NamedTuple):
         whole = gym.spaces.flatdim(envs.single_observation_space)
         seen = envs.metadata.get("actor_obs_size", whole)
         return cls(seen, whole if privileged else seen, gym.spaces.flatdim(envs.single_action_space))
+
+    @classmethod
+    def of_run(cls, folder: str) -> "Sizes":
+        """As the run recorded them."""
+        spaces = run_spaces.of_run(folder)
+        assert spaces
+        return cls(spaces["obs_size"], spaces["critic_obs_size"], int(np.prod(spaces["action"]["shape"])))
 
 
 def last_observations(obs: Any, info: dict[str, Any]) -> Any:

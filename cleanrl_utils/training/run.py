@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from cleanrl_utils import evaluation, machine
+from cleanrl_utils import evaluation, machine, storage
 from cleanrl_utils.errors import EnvError, require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.replay import Ring
@@ -291,6 +291,9 @@ class Run:
         opening = folder.opened(self._path, self._recorded_flags, self.algorithm, self.script, self.total, setup)
         self.opened = self.in_charge(opening)
         self.folder = self._path
+        for name, content in self.envs.metadata.get("files", {}).items() if self.envs else ():
+            with storage.replacing(self.folder / name) as file:
+                file.write(content)
         vars(self.args).update(self._saved_flags)
         if not self.settings.resume:
             self.save()
