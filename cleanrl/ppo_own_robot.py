@@ -357,7 +357,8 @@ def ramp_at(progress: float, args: Args) -> float:
 def mlp(widths: list[int]) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
-        layers.extend([nn.Linear(inputs, outputs), nn.ELU()])
+        layers.extend([nn.Linear(inputs, outputs), nn.Hardswish()])  # on a CPU, ELU would cost more than the physics
+        nn.init.kaiming_normal_(layers[-2].weight)
     return layers[:-1]
 
 
@@ -396,7 +397,7 @@ class Policy(nn.Module):
         self.normaliser = Normaliser(sizes.critic_obs_size)
         self.actor = mlp([self.obs_size + self.state_size, *args.hidden_sizes, sizes.action_size])
         for parameter in self.actor[-1].parameters():
-            parameter.data *= 0.1
+            parameter.data *= 0.03
         self.log_std = nn.Parameter(torch.full((sizes.action_size,), math.log(args.initial_std)))
 
         matrices = mirror_matrices(robot)
@@ -659,7 +660,8 @@ FAST: cli.Table = {
     "*": {
         "total_timesteps": 3_000_000,
         "checkpoint_interval": 1_000_000,
-        "num_envs": 128,
+        "num_envs": 192,
+        "num_steps": 16,
         "num_minibatches": 4,
         "hidden_sizes": [128, 128],
     },

@@ -81,10 +81,10 @@ def lighten(spec: mujoco.MjSpec, anatomy: Anatomy, driven: Sequence[int]) -> Non
     option.solver = mujoco.mjtSolver.mjSOL_NEWTON
     option.cone = mujoco.mjtCone.mjCONE_PYRAMIDAL
     option.impratio = 1
-    option.iterations = 4
-    option.ls_iterations = 8
+    option.iterations = 20  # it mostly needs three, but a step that is cut short can throw the robot into the air
+    option.ls_iterations = 20
     option.noslip_iterations = 0
-    option.tolerance = 1e-4
+    option.tolerance = 1e-2
     option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND
     spec.discard_visual()
     spec.fuse_static()
