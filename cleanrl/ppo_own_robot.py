@@ -240,9 +240,7 @@ class Joystick:
         qpos[:, robot.in_qpos] = angles
         position, _, velocity, _ = robot.base(qpos, qvel)
         position[:, :2] = 10 * robot.height * self.uniform(-1, 1, count, 2)
-        soles = torch.cat(
-            [position[:, None, :2] + robot.feet[:, :2], torch.zeros_like(position[:, None, :1] + robot.feet[:, :1])], 2
-        )
+        soles = nn.functional.pad(position[:, None, :2] + robot.feet[:, :2], (0, 1))  # at a height of zero
         position[:, 2] += 0.02 * robot.height - robot.above_ground(soles).amin(1)
         velocity[:, :2] = robot.top_speed * self.uniform(-0.2, 0.2, count, 2)
         state = {
@@ -594,6 +592,7 @@ HELD = {  # commands, as shares of the highest
 }
 
 
+@machine.one_torch_thread()
 def score(policy: Policy, blueprint: Blueprint, args: Args, videos: list[Path]) -> evaluation.Scores:
     """Play the whole model with the senses' noise, without exploring, on seeds of its own."""
     device = policy.tick.device if args.env_backend == "warp" else torch.device("cpu")

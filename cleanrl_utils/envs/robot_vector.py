@@ -113,7 +113,7 @@ def after_physics(
     return new, rewards, terminated, truncated, info
 
 
-def _fields(model: Any, variation: Variation) -> Fields:
+def model_fields(model: Any, variation: Variation) -> Fields:
     """The model's arrays that differ between envs."""
     friction, masses, payload, centre, kp, kd = (x if x is None else x.double().cpu().numpy() for x in variation)
     count = max((len(x) for x in variation if x is not None), default=0)
@@ -178,12 +178,14 @@ class RobotEnvs(Bridge):
         count = settings.num_envs if training else settings.num_eval_envs
         if not training and settings.render:
             count = 1
+        if settings.capture_video:
+            screen.check_rendering(scene.model)
         actions = gym.spaces.Box(scene.robot.low.cpu().numpy(), scene.robot.high.cpu().numpy())
         time_limit = settings.max_episode_steps or round(20 / PERIOD)
         super().__init__(count, None, actions, (int(not training),), backend=backend, time_limit=time_limit)
         self.seed = settings.seed
         with self._seeded():
-            self.physics = _physics(scene, count, _fields(scene.model, task.variation(count)), backend)
+            self.physics = _physics(scene, count, model_fields(scene.model, task.variation(count)), backend)
         self.single_observation_space = gym.spaces.Box(-np.inf, np.inf, self.start_all().shape[1:])
         self.metadata |= {"actor_obs_size": seen, "reported": ("tracking_share", "fall_rate"), "files": files or {}}
 

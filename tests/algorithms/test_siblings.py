@@ -22,6 +22,7 @@ OFF_POLICY = "make_env mlp Critic Batch step_envs score export_onnx load_policy 
 SOFTMAX = "make_env Menu masked log_prob_and_entropy score load_policy evaluate"
 SHARED = {
     ("ppo", "ppo_continuous_action"): "mlp compute_gae merge_moments scale_rewards gradient_step",
+    ("ppo_locomotion", "ppo_own_robot"): "ramp_at Normaliser gaussian_log_prob compute_gae gradient_step learn",
     ("ppo", "ppo_lstm"): f"{SOFTMAX} compute_gae merge_moments scale_rewards",
     ("ppo", "ppo_atari_envpool"): "compute_gae gradient_step learn",
     ("pqn", "ppo_atari_envpool"): "convolutions export_onnx load_policy evaluate",

@@ -52,6 +52,8 @@ FORMAT_2 |= {
     "flashsac_playground": f"{FLASHSAC} --env-id CartpoleBalance --num-envs 4 --num-eval-envs 2",
 }
 TINY = FORMAT_2 | {"ppo_playground_slm_lab": f"{PLAYGROUND} {playground.SLM_LAB} --no-compile"}
+ROBOTS = helpers.ROOT / "tests/data/robots"
+TINY["ppo_own_robot"] = f"{ON_POLICY} --hidden-sizes 8 --num-eval-envs 2 --robot {ROBOTS}/four.xml"
 
 
 def quick_for(*quick, among=TINY):

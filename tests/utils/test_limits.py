@@ -63,7 +63,7 @@ def test_a_process_under_a_memory_cap_refuses_in_one_line(tmp_path):
 @pytest.mark.parametrize("name", [name for name in TINY if "atari" not in name and "playground" not in name])
 def test_sizes_that_are_absurd_only_together_are_compared_with_the_memory(name, tmp_path):
     width = "--critic-hidden-dim" if name.startswith(("fasttd3", "flashsac")) else "--hidden-size"
-    width += "s" * name.endswith(("qn", "locomotion"))
+    width += "s" * name.endswith(("qn", "locomotion", "robot"))
     batch = "--num-steps 1e6 --num-envs 4 --total-timesteps 1e7" if name[0] in "pr" else "--batch-size 4e6"
     with pytest.raises(UserError, match="GB"):
         launcher(name).train(tmp_path, f"{width} 16000 {batch}")

@@ -62,13 +62,12 @@ class WarpPhysics:
     def step(self, qpos: Tensor, qvel: Tensor, warmstart: Tensor, ctrl: Tensor) -> Stepped:
         for field, values in zip(self.inputs, (qpos, qvel, warmstart, ctrl), strict=True):
             field.copy_(values)
-        if self.graph:
+        if self.graph is not None:
             wp.capture_launch(self.graph, self.stream)
         else:
             with wp.ScopedDevice(self.device):
                 self.launch()
         self.overflows = self.overflows + (self.flags & _NO_ROOM).count_nonzero()
         qpos, qvel, warmstart, _ = self.inputs
-        return Stepped(
-            qpos.masked_fill((self.flags & int(_Full.BADQACC))[:, None] != 0, np.nan), qvel, warmstart, self.sensordata
-        )
+        diverged = (self.flags & int(_Full.BADQACC)) != 0
+        return Stepped(qpos.masked_fill(diverged[:, None], np.nan), qvel, warmstart, self.sensordata)
