@@ -226,7 +226,7 @@ def _resolved(
         adjustable.add("max_episode_steps")
     if flags["evaluate"]:
         adjustable = ADJUSTABLE | {"seed", "env_backend", "max_episode_steps", "env_id", "env_kwargs", "command"}
-        adjustable.add("use_domain_randomization")
+        adjustable |= {"use_domain_randomization", "randomise"}
         env_id = saved.get("env_id", "")
         imports = is_from_hub and ":" in env_id and "env_id" not in given
         require(not imports, f"the run's env imports a module; if you trust it, add --env-id {env_id}")
