@@ -27,6 +27,7 @@ FLASHSAC = "--preset fast --no-bf16 --num-envs 4 --learning-starts 256"
 PENDULUMS = "--env-id Pendulum-v1 --env-backend gymnasium --num-workers 0"
 CARTPOLES = "--env-backend gymnasium --num-steps 32 --update-epochs 2"
 LOCOMOTION = "--num-envs 8 --num-steps 8 --update-epochs 1"
+OWN_ROBOT = "--num-envs 4 --num-steps 8 --num-minibatches 2 --update-epochs 1"
 CHECKS = {  # script: modules, flags, and --total-timesteps for at least two iterations that learn, to resume between
     "fasttd3_playground": (PLAYGROUND, f"{FASTTD3} --env-id CartpoleBalance", 16),
     "ppo_playground_jax": (PLAYGROUND + JAX, BRAX, 4096),
@@ -35,6 +36,7 @@ CHECKS = {  # script: modules, flags, and --total-timesteps for at least two ite
     "sac_playground": (PLAYGROUND, "--preset fast --learning-starts 512", 832),
     "flashsac_playground": (PLAYGROUND, f"{FLASHSAC} --no-amp --env-id CartpoleBalance", 280),
     "ppo_locomotion": (PLAYGROUND, LOCOMOTION, 128),
+    "ppo_own_robot": (("mujoco", "warp"), OWN_ROBOT, 64),
     "fasttd3_continuous_action": (GYMNASIUM, f"{FASTTD3} {PENDULUMS}", 16),
     "flashsac_continuous_action": (GYMNASIUM, f"{FLASHSAC} {PENDULUMS}", 280),
     "fasttd3_multitask": (("envpool",), f"{FASTTD3} --num-envs 10", 16),
@@ -64,6 +66,7 @@ TINY = {  # script: the flags and the `tiny_lengths` of a rehearsal
     "flashsac_playground": (f"{FLASHSAC} --no-amp {SOON}", 280),
     "flashsac_continuous_action": (f"{FLASHSAC} {PENDULUMS}", 280),
     "ppo_locomotion": ("--num-envs 8 --num-steps 8 --update-epochs 1 --max-episode-steps 20", 64),
+    "ppo_own_robot": (f"{OWN_ROBOT} --env-backend warp --max-episode-steps 20", 32),
     "ppo_atari_envpool": ("--num-envs 2 --num-steps 8 --update-epochs 1 --max-episode-steps 20", 16),
     "rpo_continuous_action": (PPO, 128),
 }
@@ -73,6 +76,7 @@ WARM = {  # script: the transitions after which it has learnt for a few iteratio
     "flashsac_playground": 108 * 1024,
     "flashsac_continuous_action": 10_016,
     "ppo_locomotion": 2 * 49_152,
+    "ppo_own_robot": 2 * 98_304,
     "ppo_atari_envpool": 3 * 1024,
     "rpo_continuous_action": 2 * 2048,
 }
@@ -96,6 +100,11 @@ def _learning(name: str, script: str, flags: str, goal: float) -> Item:
     return _timed(f"learn_{name}", script, "learn", flags, goal, tiny)._replace(seconds=1800)
 
 
+def _walking(robot: str, file: str, seconds: float) -> Item:
+    tiny = "--total-timesteps 256 --eval-episodes 2"
+    return _timed(f"walk_{robot}", "ppo_own_robot", "walk", f"--robot {file}", seconds, tiny)
+
+
 def _bridge(robot: str, task: str, backend: str, count: int) -> Item:
     flags = f"{task} --env-backend {backend} --num-envs {count}"
     modules = PLAYGROUND + ("warp",) * (backend == "warp")
@@ -111,6 +120,8 @@ _QUEUE = [
         for robot, task in (("go1", GO1), ("g1", G1))
         for count in (1024, 8192)
     ),
+    _walking("g1", "unitree_g1/scene_mjx.xml", 120),
+    _walking("go1", "unitree_go1/scene.xml", 30),
     _timed("speed_ppo_go1", "ppo_playground_jax", "against_brax", GO1, 1.3),
     _learning("ppo_go1", "ppo_playground_jax", f"{GO1} --eval-interval 1e7", 25),
     _timed("speed_fasttd3", "fasttd3_playground", "rate", CHEETAH_RUN, 1.6 * EARLIER_FASTTD3),

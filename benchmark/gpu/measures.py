@@ -158,3 +158,22 @@ def learn(job: Job) -> dict[str, Any]:
     except SystemExit:
         return learning.outcome("unfinished")
     return learning.outcome("missed")
+
+
+def walk(job: Job) -> dict[str, Any]:
+    """A robot's whole run, since its rewards ramp up. The iterations that compile are counted at the others' rate."""
+    marks: list[tuple[float, int]] = []
+
+    def mark(run: Run) -> None:
+        job.require_gpu(run)
+        if not marks or run.step >= run.total:
+            marks.append((pacing.now(), run.step))
+
+    with tempfile.TemporaryDirectory() as runs, pacing.following(job.lengths[0], job.take_turn, mark):
+        result = json.loads((job.train(Path(runs)) / "result.json").read_bytes())
+    (began, first), (ended, steps) = marks
+    seconds = (ended - began) * steps / (steps - first)
+    tracking, falls = result["eval_tracking_share"], result["eval_fall_rate"]
+    figure = f"tracking {tracking:.2f} and {falls:.0%} of falls, after {steps:,} steps and {seconds:.0f} s"
+    met = tracking >= 0.8 and falls <= 0.05 and seconds <= job.item.goal
+    return _outcome(met, figure, **(result | {"seconds": seconds}))

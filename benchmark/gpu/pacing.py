@@ -32,7 +32,7 @@ def seconds_per_call(work: Callable[[], object], seconds: float) -> float:
 
 
 @contextmanager
-def following(warm_steps: int, take_turn: Callable[[], None], on_iteration: Callable[[Run], None]) -> Iterator[None]:
+def following(warm_steps: int, take_turn: Callable[[], Any], on_iteration: Callable[[Run], None]) -> Iterator[None]:
     """Once a run has taken `warm_steps` and a further iteration, call `take_turn`; then `on_iteration` after each.
 
     All that the script does at intervals falls due in that further iteration, so evaluation has been compiled too.

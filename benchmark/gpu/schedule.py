@@ -33,6 +33,7 @@ def worker_command(item: Item, folder: Path, cuda: bool) -> list[str]:
 
 
 Command = Callable[[Item, Path, bool], list[str]]
+TRAINING = ("learn", "walk")  # the measures that take minutes
 _TIME_IS_UP = {"status": "unfinished", "figure": "the time is up"}
 
 
@@ -102,14 +103,14 @@ def next_in_turn(running: list[Process]) -> Process | None:
     """Once the card is free: any rate that is ready, since it takes seconds, and otherwise the first training."""
     if any(process.has_turn for process in running):
         return None
-    rates = [process for process in running if process.item.measure != "learn"]
-    first_training = [process for process in running if process.item.measure == "learn"][:1]
+    rates = [process for process in running if process.item.measure not in TRAINING]
+    first_training = [process for process in running if process.item.measure in TRAINING][:1]
     return next((process for process in rates + first_training if process.is_waiting()), None)
 
 
 def is_timing(running: list[Process]) -> bool:
     """Whether a rate is being timed, for which all else is paused. Training is only slowed by the rest."""
-    return any(process.has_turn and process.item.measure != "learn" for process in running)
+    return any(process.has_turn and process.item.measure not in TRAINING for process in running)
 
 
 def run(items: list[Item], host: Host, jobs: int, deadline: float, command: Command = worker_command) -> dict[str, str]:
