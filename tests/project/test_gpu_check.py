@@ -25,13 +25,17 @@ print("the log of", kind, flush=True)
 began = time.time()
 if kind == "crashes":
     sys.exit(3)
-time.sleep({"hangs": 600, "compiles": 1.5}.get(kind, 0))
+time.sleep({"hangs": 600}.get(kind, 0))
+ticks = []
+for _ in range(40 * (kind == "compiles")):
+    time.sleep(0.05)
+    ticks.append(time.time())
 (folder / "ready").touch()
 sys.stdin.readline()
 turn = time.time()
-time.sleep(0.5)
+time.sleep(0.8)
 status = "unfinished" if kind == "stops" else "ok"
-outcome = {"status": status, "figure": "a | b", "numbers": [began, turn, time.time()]}
+outcome = {"status": status, "figure": "a | b", "numbers": [began, turn, time.time()], "ticks": ticks}
 (folder / "part").write_text(json.dumps(outcome))
 (folder / "part").rename(folder / "outcome.json")
 """
@@ -69,7 +73,7 @@ def test_every_items_flags_are_valid(cuda, tmp_path):
     "only, names",
     [
         ("speed_fasttd3", "speed_fasttd3"),
-        ("learn_fasttd3", "learn_fasttd3_cheetah learn_fasttd3_go1"),
+        ("learn_fasttd3", "learn_fasttd3_cheetah learn_fasttd3_g1 learn_fasttd3_go1"),
         ("check_ppo_playground check_bridge", "check_bridge check_ppo_playground"),
     ],
 )
@@ -84,11 +88,11 @@ def test_items_start_side_by_side_and_are_timed_in_turn(run):
     assert {"card", "versions", "commit", "script_version", "processor"} <= results[0].keys()
 
 
-@pytest.mark.parametrize("kind, waits", [("works", True), ("learn", False)])
-def test_a_rate_is_not_timed_beside_a_compiler(run, kind, waits):
-    _, results = run(("first", kind), ("second", "compiles"))
-    (_, first_turn, _), (second_began, _, _) = (result["numbers"] for result in results)
-    assert (first_turn > second_began + 1.5) == waits
+@pytest.mark.parametrize("kind, pauses", [("works", True), ("learn", False)])
+def test_compilers_are_paused_while_a_rate_is_timed(run, kind, pauses):
+    _, (first, second) = run(("first", kind), ("second", "compiles"))
+    _, turn, ended = first["numbers"]
+    assert any(turn + 0.4 < tick < ended for tick in second["ticks"]) != pauses
 
 
 def test_a_crash_or_a_hang_costs_that_item_alone_and_keeps_its_log(run, tmp_path):
@@ -145,7 +149,7 @@ def test_a_rehearsal_records_a_real_check_once(tmp_path):
 @pytest.mark.slow
 def test_the_whole_rehearsal_passes(tmp_path):
     _, results = rehearse(tmp_path, "--minutes 90")
-    assert [result["item"] for result in results] == list(ITEMS)
+    assert {result["item"] for result in results} == set(ITEMS)
 
 
 LEARN = """
