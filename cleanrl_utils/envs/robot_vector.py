@@ -218,8 +218,6 @@ class RobotEnvs(Bridge):
             self.task, robot, self.now._replace(state=state), actions, stepped, self.held, self.time_limit
         )
         self.steps += 1
-        if self.physics.overflows is not None:
-            info["overflows"] = self.physics.overflows
         if not self.training:
             numbers = {"tracking_share": info["tracking_share"], "fall_rate": terminated.float()}
             info["final_info"] = numbers | {f"_{name}": info["_episode"] for name in numbers}

@@ -261,4 +261,16 @@ def test_warp_agrees_with_c_mujoco(bumps):
     torch.testing.assert_close(ours.qpos, theirs.qpos, atol=0.01, rtol=0)
     torch.testing.assert_close(ours.sensordata[:, :24], theirs.sensordata[:, :24], atol=0.01, rtol=0)
     assert (ours.qpos[0] - ours.qpos[1]).abs().max() > 0.05
-    assert warp.overflows == 0
+
+
+@pytest.mark.slow
+def test_warp_marks_an_env_that_lacked_room_for_its_contacts(monkeypatch):
+    from cleanrl_utils.envs.mjcf import on_warp
+
+    model, substeps, robot = read("four").scene(CPU, 2)
+    monkeypatch.setattr(on_warp, "_room", lambda model: {"nconmax": 4, "njmax": 4})
+    qpos = robot.qpos.repeat(2, 1)
+    qpos[:, 2] += torch.tensor([0.1, -0.005])  # in the air, and on four feet
+    zeros = robot.qvel.repeat(2, 1)
+    result = on_warp.WarpPhysics(model, 2, substeps, {}, CPU).step(qpos, zeros, zeros, robot.ctrl.repeat(2, 1))
+    assert result.qpos.isnan().any(1).tolist() == [False, True]

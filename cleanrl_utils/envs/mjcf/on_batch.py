@@ -13,8 +13,6 @@ _DIVERGED = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{name}")) for name in ("
 
 
 class BatchPhysics:
-    overflows: Tensor | None = None
-
     def __init__(self, model: mujoco.MjModel, count: int, substeps: int, varied: Fields) -> None:
         self.substeps = substeps
         self.batch = Batch(model, count, machine.cores())

@@ -12,7 +12,8 @@ from cleanrl_utils.envs.mjcf.physics import Fields, Stepped
 wp.config.log_level = max(wp.config.log_level, wp.LOG_WARNING)  # or it prints a line for each of a hundred kernels
 
 _Full = mujoco_warp.OverflowType
-_NO_ROOM = int(_Full.NEFC | _Full.NJMAX_NNZ | _Full.BROADPHASE | _Full.NARROWPHASE | _Full.CCD | _Full.HFIELD)
+_NO_ROOM = _Full.NEFC | _Full.NJMAX_NNZ | _Full.BROADPHASE | _Full.NARROWPHASE | _Full.CCD | _Full.HFIELD
+_FAILED = int(_NO_ROOM | _Full.BADQACC)  # a step that lost a contact is no more to be learnt from than one that diverged
 _ON_A_PLANE = {int(mujoco.mjtGeom.mjGEOM_SPHERE): 1, int(mujoco.mjtGeom.mjGEOM_CAPSULE): 2}  # contacts; others have 4
 
 
@@ -32,7 +33,6 @@ class WarpPhysics:
         wp.init()
         self.substeps = substeps
         self.device = wp.device_from_torch(device)
-        self.overflows: Tensor | None = torch.zeros((), dtype=torch.int64, device=device)
         self.graph = None
         with wp.ScopedDevice(self.device):
             derived = ("body_subtreemass", "body_invweight0", "dof_invweight0") if "body_mass" in varied else ()
@@ -67,7 +67,6 @@ class WarpPhysics:
         else:
             with wp.ScopedDevice(self.device):
                 self.launch()
-        self.overflows = self.overflows + (self.flags & _NO_ROOM).count_nonzero()
         qpos, qvel, warmstart, _ = self.inputs
-        diverged = (self.flags & int(_Full.BADQACC)) != 0
-        return Stepped(qpos.masked_fill(diverged[:, None], np.nan), qvel, warmstart, self.sensordata)
+        failed = (self.flags & _FAILED).bool()
+        return Stepped(qpos.masked_fill(failed[:, None], np.nan), qvel, warmstart, self.sensordata)

@@ -9,7 +9,7 @@ Fields = dict[str, np.ndarray]  # [env, ...], by their names in MjModel
 
 
 class Stepped(NamedTuple):
-    """[env, ...] in float32. A simulation that diverged has a NaN in `qpos`. The next step may overwrite these."""
+    """[env, ...] in float32. A simulation that failed has a NaN in `qpos`. The next step may overwrite these."""
 
     qpos: Tensor
     qvel: Tensor
@@ -18,7 +18,5 @@ class Stepped(NamedTuple):
 
 
 class Physics(Protocol):
-    overflows: Tensor | None  # how many envs' steps have lacked room for their contacts, if that can happen
-
     def step(self, qpos: Tensor, qvel: Tensor, warmstart: Tensor, ctrl: Tensor) -> Stepped:
         """A control step. It depends on nothing else, so an engine has no state to reset or save."""
