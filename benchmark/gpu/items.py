@@ -128,7 +128,7 @@ _QUEUE = [
     _timed("speed_fasttd3_overlap", "fasttd3_playground", "rate", f"{CHEETAH_RUN} --overlap", 1.6 * EARLIER_FASTTD3),
     _learning("fasttd3_cheetah", "fasttd3_playground", f"{CHEETAH_RUN} --overlap --eval-interval 2000", 800),
     _timed("speed_pong", "ppo_atari_envpool", "rate", PONG, LEANRL_PONG),
-    _learning("pong", "ppo_atari_envpool", f"{PONG} --preset fast --eval-interval 2e5", 18),
+    _learning("pong", "ppo_atari_envpool", f"{PONG} --preset fast --eval-interval 5e5", 18),
     _learning("locomotion_go1", "ppo_locomotion", "--eval-interval 5e6", 28),
     _learning("flashsac_g1", "flashsac_playground", f"{G1} --overlap --eval-interval 5e6", 30),
     _learning("fasttd3_g1", "fasttd3_playground", f"{G1} --overlap", 30),
