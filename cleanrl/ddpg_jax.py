@@ -52,7 +52,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     gamma: flags.Fraction = 0.99  # discount factor
     tau: flags.Fraction = 0.005  # how far the target networks move after each actor step
     exploration_noise: flags.NonNegative = 0.1  # the action noise's deviation, in halves of each action's range
-    learning_starts: flags.Natural = 25_000  # transitions with uniformly random actions before learning
+    learning_starts: flags.Natural = 25_000  # transitions before learning; random ones, but for --init-from
     num_updates: flags.Count = 1  # critic steps per step of the envs, however many envs there are
     policy_frequency: flags.Count = 2  # critic steps per actor step, and steps of the envs per iteration
 
@@ -288,16 +288,18 @@ def train(args: Args) -> Path:
     state = {"modules": agent, "replay": replay, "rng": rng, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.per_iteration * args.per_iteration
     metrics = {}
+    random_steps = 0 if args.init_from else args.learning_starts
 
     with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for _ in run.refilling(replay):
-            actions = explore(obs, policy.act if run.step > args.learning_starts else None, low, high, rng, args)
+            actions = explore(obs, policy.act if run.step > random_steps else None, low, high, rng, args)
             obs = step_envs(envs, obs, actions, replay, run)
         for _ in run.iterations(args.checkpoint_interval):
             learning = run.step >= args.learning_starts
+            acting = run.step >= random_steps
             for _ in range(args.policy_frequency):
-                actions = explore(obs, policy.act if learning else None, low, high, rng, args)
+                actions = explore(obs, policy.act if acting else None, low, high, rng, args)
                 obs = step_envs(envs, obs, actions, replay, run)
             for _ in range(args.num_updates if learning else 0):
                 sampled = replay.sample(rng, args.policy_frequency, args.batch_size)

@@ -433,7 +433,8 @@ class Explorer(nn.Module):
         self.noise.copy_(torch.where(due[:, None], torch.randn_like(self.noise), self.noise))
         lengths = hold_lengths(torch.rand_like(self.returns), self.args)
         self.steps_to_hold.add_(due * lengths - 1)  # the envs that are due count down afresh
-        self.actions = act(policy.actor, self.obs, self.noise) if learning else 2 * torch.rand_like(self.noise) - 1
+        acting = learning or self.args.init_from
+        self.actions = act(policy.actor, self.obs, self.noise) if acting else 2 * torch.rand_like(self.noise) - 1
         return policy.stretch(self.actions)
 
     def store(self, obs: Tensor, rewards: Tensor, terminated: Tensor, truncated: Tensor, info: dict[str, Any]) -> None:

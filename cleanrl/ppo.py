@@ -6,7 +6,8 @@ MultiDiscrete or MultiBinary, and an env can forbid some with a mask (Huang and 
 
     python cleanrl/ppo.py --env-id CartPole-v1
 
-Departure from CleanRL's script: a time limit bootstraps from the true last observation.
+Departures from CleanRL's script: a time limit bootstraps from the true last observation; observations and rewards are
+normalised, except on Gymnasium's own tasks.
 """
 
 import math
@@ -55,8 +56,8 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
     max_grad_norm: flags.Positive = 0.5  # limit on the joint gradient norm of actor and critic
     target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
-    norm_obs: bool = False  # standardise observations with running statistics, but for their one-hot parts
-    norm_reward: bool = False  # divide rewards by the running deviation of the discounted return
+    norm_obs: bool = True  # standardise observations with running statistics, but for their one-hot parts
+    norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
@@ -142,16 +143,19 @@ class Policy(nn.Module):
         self.var = nn.Buffer(torch.ones(obs_size).double())
         self.count = nn.Buffer(torch.zeros(1).double())
         self.one_hot = nn.Buffer(torch.zeros(obs_size).bool(), persistent=False)  # what has only ever been 0 or 1
+        self.largest = nn.Buffer(torch.ones(obs_size).double(), persistent=False)  # each reading's, in magnitude
 
     def normalise(self, obs: Tensor) -> Tensor:
         if not self.norm_obs:
             return obs.float()
-        standardised = (obs - self.mean) / (self.var + 1e-8).sqrt()  # this would magnify a rare one-hot state
+        epsilon = 1e-8 * self.largest.clamp(1e-8, 1) ** 2  # a fixed one would drown a reading in tiny units
+        standardised = (obs - self.mean) / (self.var + epsilon).sqrt()  # this would magnify a rare one-hot state
         return obs.double().where(self.one_hot, standardised).float().clamp(-10, 10)
 
     def observe(self, obs: Tensor) -> Tensor:
         """Add raw observations to the statistics, then normalise them."""
         self.one_hot[:] = (self.one_hot | (self.count == 0)) & ((obs == 0) | (obs == 1)).all(0)
+        self.largest[:] = torch.maximum(self.largest * (self.count > 0), obs.abs().amax(0))
         self.mean[:], self.var[:], self.count[:] = merge_moments(self.mean, self.var, self.count, obs)
         return self.normalise(obs)
 
@@ -396,6 +400,11 @@ def evaluate(args: Args) -> dict[str, float]:
 
 # Presets. A row is for the ids that its patterns match, and later rows win.
 
+RAW = {"norm_obs": False, "norm_reward": False}
+TASKS: cli.Table = {  # Gymnasium's own tasks keep the published settings
+    "Acrobot-v? CartPole-v? LunarLander-v? MountainCar-v?": RAW,
+    "Blackjack-v? CliffWalking-v? FrozenLake-v? FrozenLake8x8-v? Taxi-v?": RAW,
+}
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 500_000,
@@ -413,7 +422,8 @@ FAST: cli.Table = {
 
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
-    return {"preset fast": cli.matching(FAST, args.env_id)} if args.preset == "fast" else {}
+    fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
+    return {f"task {args.env_id}": cli.matching(TASKS, args.env_id), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

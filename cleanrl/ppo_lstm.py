@@ -248,16 +248,19 @@ class Policy(nn.Module):
         self.var = nn.Buffer(torch.ones(obs_size).double())
         self.count = nn.Buffer(torch.zeros(1).double())
         self.one_hot = nn.Buffer(torch.zeros(obs_size).bool(), persistent=False)  # what has only ever been 0 or 1
+        self.largest = nn.Buffer(torch.ones(obs_size).double(), persistent=False)  # each reading's, in magnitude
 
     def normalise(self, obs: Tensor) -> Tensor:
         if not self.norm_obs:
             return obs.float()
-        standardised = (obs - self.mean) / (self.var + 1e-8).sqrt()  # this would magnify a rare one-hot state
+        epsilon = 1e-8 * self.largest.clamp(1e-8, 1) ** 2  # a fixed one would drown a reading in tiny units
+        standardised = (obs - self.mean) / (self.var + epsilon).sqrt()  # this would magnify a rare one-hot state
         return obs.double().where(self.one_hot, standardised).float().clamp(-10, 10)
 
     def observe(self, obs: Tensor) -> Tensor:
         """Add raw observations to the statistics, then normalise them."""
         self.one_hot[:] = (self.one_hot | (self.count == 0)) & ((obs == 0) | (obs == 1)).all(0)
+        self.largest[:] = torch.maximum(self.largest * (self.count > 0), obs.abs().amax(0))
         self.mean[:], self.var[:], self.count[:] = merge_moments(self.mean, self.var, self.count, obs)
         return self.normalise(obs)
 

@@ -45,7 +45,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     num_updates: flags.Count = 4  # critic steps in each iteration
     batch_size: flags.BatchSize = 2048  # samples per update
     buffer_size: flags.Steps = 2_000_000  # transitions kept for replay, over all envs
-    learning_starts: flags.Natural = 20_000  # transitions with uniformly random actions before learning
+    learning_starts: flags.Natural = 20_000  # transitions before learning; random ones, but for --init-from
     hidden_size: flags.Width = 256  # width of the two hidden layers of the actor and of each critic
     normalize_observations: bool = True  # standardise observations
     gamma: flags.Fraction = 0.99  # discount factor
@@ -256,12 +256,12 @@ def act(policy: Policy, obs: Tensor, noise: Tensor, args: Args) -> Tensor:
 
 @machine.one_torch_thread()
 def step_envs(
-    envs: VectorEnv, obs: Tensor, policy: Policy, replay: ReplayBuffer, learning: bool, run: Run, args: Args
+    envs: VectorEnv, obs: Tensor, policy: Policy, replay: ReplayBuffer, acting: bool, run: Run, args: Args
 ) -> Tensor:
     """One step of every env, into the replay buffer. Returns the observations to act on next."""
     noise = torch.randn_like(replay.columns["actions"][: envs.num_envs])
     actions = act(policy, obs, noise, args)  # this also updates the normaliser
-    if not learning:
+    if not acting:
         actions.uniform_(-1, 1)
     new_obs, rewards, terminated, _, info = envs.step(actions)
     run.record(info)
@@ -332,15 +332,17 @@ def train(args: Args) -> Path:
     state = {"modules": agent, "replay": replay, "counts": counts, "envs": envs}  # all that --resume brings back
     total = args.total_timesteps // args.per_iteration * args.per_iteration
     metrics: dict[str, Tensor] = {}
+    random_steps = 0 if args.init_from else args.learning_starts
 
     with Run(args, ALGORITHM, __file__, state, agent.policy, total, WARM_START, device=device) as run:
         obs, _ = envs.reset(seed=args.seed)  # under --resume, the saved episodes go on if the simulator allows it
         for _ in run.refilling(replay):
-            obs = step_envs(envs, obs, agent.policy, replay, run.step >= args.learning_starts, run, args)
+            obs = step_envs(envs, obs, agent.policy, replay, run.step >= random_steps, run, args)
         for _ in run.iterations(args.checkpoint_interval):  # on a GPU, only logging waits for a result
             learning = run.step >= args.learning_starts
+            acting = run.step >= random_steps
             for _ in range(args.update_interval):
-                obs = step_envs(envs, obs, agent.policy, replay, learning, run, args)
+                obs = step_envs(envs, obs, agent.policy, replay, acting, run, args)
             for _ in range(args.num_updates if learning else 0):
                 counts["updates"] += 1
                 metrics |= learn(agent, replay.sample(args.batch_size), counts["updates"], args)

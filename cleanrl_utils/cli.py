@@ -203,7 +203,7 @@ def _resolved(
             stronger = given.keys() | {key for _, later in chosen[index + 1 :] for key in later}
             applied = {key: value for key, value in values.items() if key not in stronger}
             if "env_kwargs" in values and "env_kwargs" in given:
-                applied["env_kwargs"] = values["env_kwargs"] | given["env_kwargs"]
+                applied["env_kwargs"] = _added(values["env_kwargs"], given["env_kwargs"])
             print(f"{name}:", ", ".join(f"{key}={value}" for key, value in applied.items()) or "all overridden")
             flags.update(applied)
         return cls(**flags)
@@ -217,8 +217,8 @@ def _resolved(
         saved = _of_a_copied_run(Path(folder), saved, given)
     if WITHOUT_ENV not in argv:
         _require_withheld(config, given)
-    if "env_kwargs" in given and given.get("env_id", saved.get("env_id")) == saved.get("env_id"):
-        given["env_kwargs"] = saved.get("env_kwargs", {}) | given["env_kwargs"]
+    if "env_kwargs" in given:
+        given["env_kwargs"] = _added(saved.get("env_kwargs", {}), given["env_kwargs"])
     adjustable = ADJUSTABLE | {"total_timesteps"}
     if given.get("bf16") is False:  # the way to go on, on a processor that lacks it
         adjustable.add("bf16")
@@ -238,6 +238,28 @@ def _resolved(
     return cls(**saved | given)
 
 
+def _kept(earlier: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The earlier --env-kwargs that the given ones leave as they are, also inside a dict."""
+    kept = {name: value for name, value in earlier.items() if name not in given}
+    for name in earlier.keys() & given.keys():
+        if isinstance(earlier[name], dict) and isinstance(given[name], dict):
+            kept[name] = _kept(earlier[name], given[name])
+    return kept
+
+
+def _added(earlier: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """--env-kwargs on top of a run's or a preset's, also inside a dict. `name=unset` removes one of those."""
+    joined = dict(earlier)
+    for name, value in given.items():
+        if isinstance(value, dict) and isinstance(joined.get(name), dict):
+            joined[name] = _added(joined[name], value)
+        elif value == "unset" and name in joined:
+            del joined[name]
+        else:
+            joined[name] = value
+    return joined
+
+
 def _launched_earlier(runs_dir: Path, script: Path) -> Path | None:
     """The run of this code that has the launcher's key. If an edit has been undone, it becomes the newest again."""
     runs = run_folder.with_key(runs_dir, os.environ.get("CLEANRL_RUN_KEY"))
@@ -254,7 +276,7 @@ def _launched_earlier(runs_dir: Path, script: Path) -> Path | None:
 def _of_a_copied_run(folder: Path, saved: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Its flags, without those that would send anything anywhere. What the user has repeated is trusted."""
     env_id = "" if "env_id" in given else saved.get("env_id")
-    options = {key: x for key, x in saved.get("env_kwargs", {}).items() if key not in given.get("env_kwargs", {})}
+    options = _kept(saved.get("env_kwargs", {}), given.get("env_kwargs", {}))
     provenance.require_harmless(folder, {"env_id": env_id, "env_kwargs": options})
     dropped = [flag(name) for name in ("track", "upload_model") if saved.get(name) and name not in given]
     if dropped and "resume" in given:

@@ -23,11 +23,12 @@ from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import run_folder, run_spaces, script_copies
 
 
-def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.ndarray]:
+def load(run: str | Path, script: str | Path | None = None, sampling: bool = False) -> Callable[..., np.ndarray]:
     """A function from what the env observes, once or as a batch, to the action without noise. It runs on the CPU.
 
     A policy that was trained with masks needs `act(observation, mask=...)`. One with memory keeps it between calls, and
-    clears it for `act(observation, first=True)`, or for the rows of a batch where `first` is true.
+    clears it for `act(observation, first=True)`, or for the rows of a batch where `first` is true. With `sampling`,
+    a softmax policy draws its actions as under --eval-sampling, from torch's generator.
 
     `run` is a run folder, or `hf://owner/name@revision`. No code is taken from it: if a modified copy of a script
     trained it, give your copy's path as `script`. Bad input raises `cleanrl_utils.errors.UserError`.
@@ -48,7 +49,9 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
     spaces = run_spaces.of_run(folder)
     assert spaces
     is_torch = hasattr(network, "named_parameters")
-    forward = evaluation.Player(network.eval()) if is_torch else lambda rows, mask, first: network(rows)
+    require(not sampling or (is_torch and "eval_sampling" in vars(args)), "this policy cannot sample its actions")
+    keywords = {"sampling": True} if sampling else {}
+    forward = evaluation.Player(network.eval(), **keywords) if is_torch else lambda rows, mask, first: network(rows)
     dtype = np.float64 if getattr(network, "takes_float64", False) else np.float32
 
     def act(observation: Any, mask: Any = None, first: Any = False) -> np.ndarray:

@@ -61,6 +61,7 @@ def finite_bounds(space: Any, scale: float) -> tuple[np.ndarray, np.ndarray]:
     """Each action's lowest and highest value. A missing bound is placed so that the range is 2 x `scale`."""
     low = np.asarray(space.low).ravel().astype(float)
     high = np.asarray(space.high).ravel().astype(float)
-    has_low, has_high = low > -1e9, high < 1e9  # MuJoCo writes "unbounded" as 1e10
+    has_low = low > -1e9 * np.maximum(1, -high / 1e6)  # MuJoCo writes "unbounded" as 1e10, but 2e9 to 3e9 is a range
+    has_high = high < 1e9 * np.maximum(1, low / 1e6)
     low = np.where(has_low, low, np.where(has_high, high - 2 * scale, -scale))
     return low, np.where(has_high, high, low + 2 * scale)

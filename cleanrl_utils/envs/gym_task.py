@@ -120,7 +120,8 @@ def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.
             raise UserError(
                 f"--capture-video and --render need an env that takes render_mode, unlike {env_id}"
             ) from None
-        raise UserError(f"--env-kwargs {given}: the constructor of {env_id} reports: {found[0]}") from None
+        remedy = f"; if that is a run's or a preset's, give {found[1]}=unset" if found[1] else ""
+        raise UserError(f"--env-kwargs {given}: the constructor of {env_id} reports: {found[0]}{remedy}") from None
     if suite and not render_mode:  # quadruped-escape would open a GL context on every reset
         env.unwrapped.physics._make_rendering_contexts = lambda: None
     return env

@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from cleanrl_utils import export, machine
 from cleanrl_utils.envs import DISCRETE, Takes
-from cleanrl_utils.envs.common import task_kinds
+from cleanrl_utils.envs.common import other_bounds, task_kinds
 from cleanrl_utils.envs.envpool import compared, pools
 from cleanrl_utils.envs.gymnasium import space_check
 from cleanrl_utils.envs.gymnasium.bridge import GymnasiumBridge, MaskingBridge, Spread
@@ -151,6 +151,8 @@ def _vector_env(
             envs = GymnasiumBridge(spread, stream, restarts, not_envpool=change)
     if earlier := settings.resume or settings.init_from:
         envs.metadata["earlier_run"] = earlier, bool(settings.resume)
+    if settings.evaluate:
+        envs = other_bounds.as_in_run(envs, settings.evaluate)
     if device is None:
         return envs
     from cleanrl_utils.envs.tensors import ToTorch

@@ -172,9 +172,6 @@ def require_fit(folder: str, own: Spaces, flag: str) -> None:
         reordered = their_names != names and sorted(their_names) == sorted(names)
         require(not reordered, f"{flag} {folder} {both}; give the env's Dict space the same order")
         print(f"warning: {folder} {both}.", file=sys.stderr)
-    moved = any(theirs["action"].get(name) != own["action"].get(name) for name in ("low", "high", "start"))
-    if moved and flag == "--evaluate":  # a new run stretches the actions to its own bounds
-        print(f"warning: {folder} was trained with other bounds on its actions than this env has.", file=sys.stderr)
 
 
 def _array(obs: Any, part: Part) -> np.ndarray:

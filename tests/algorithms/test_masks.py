@@ -99,3 +99,6 @@ def test_a_sampled_evaluation_repeats_and_differs_from_the_likeliest(name, tmp_p
     sampled = evaluate(load(name), folder, "--eval-sampling")
     assert sampled == evaluate(load(name), folder, "--eval-sampling")
     assert sampled != evaluate(load(name), folder)
+    boards, masks = np.zeros((200, 6, 8, 1), np.uint8), np.tile([True, False, True, True], (200, 1))
+    assert set(policy.load(folder, sampling=True)(boards, masks)) == {0, 2, 3}
+    assert len(set(policy.load(folder)(boards, masks))) == 1

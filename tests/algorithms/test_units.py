@@ -7,12 +7,16 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import TransformAction
 from helpers import evaluate, read_json, resume, same_weights, scalars, weights
 from pytest import approx
+from quiz_envs import Quiz
 from scripts import launcher, load
 
 from cleanrl_utils import policy, storage
 from cleanrl_utils.envs import finite_bounds, gym_task
+from cleanrl_utils.envs.common.other_bounds import Renumbered, Stretched
 from cleanrl_utils.storage.run_spaces import image_layout
 
 ON_POLICY = ["ppo_continuous_action", "rpo_continuous_action"]
@@ -57,6 +61,38 @@ def test_a_warm_start_onto_other_bounds_learns_as_on_the_first(name, units, tmp_
     assert "warning" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", CONTINUOUS)
+def test_a_policy_plays_as_well_on_other_bounds(name, tmp_path):
+    folder = launcher(name).train(tmp_path, valves(name, ([-2, 0], [2, 1])))
+    moved = evaluate(load(name), folder, "--env-kwargs low=[0,-0.05] high=[3000,0.05]")
+    assert moved["eval_return"] == approx(score(folder), abs=1e-4)
+
+
+def test_there_an_action_keeps_its_value_if_a_bound_is_missing_and_a_choice_its_place():
+    def envs(space):
+        return SyncVectorEnv([lambda: TransformAction(Quiz(), lambda action: 0, space)])
+
+    own = Box(np.float32([0, -np.inf, -1]), np.float32([8, np.inf, 1]))
+    trained = Box(np.float32([-1, -9, 0]), np.float32([1, 9, np.inf]))
+    assert Stretched(envs(own), trained).actions(np.array([[0.5, 7, 3]])).tolist() == [[6, 7, 1]]
+    assert Renumbered(envs(Discrete(3, start=5)), Discrete(3, start=-1)).actions(np.array([0])).tolist() == [[6]]
+
+
+def test_a_range_of_large_numbers_is_no_missing_bound():
+    space = Box(np.array([2e9, -3e9, -1e10, 0]), np.array([3e9, -2e9, 1e10, 1e9]), dtype=np.float64)
+    assert np.array(finite_bounds(space, 1)).tolist() == [[2e9, -3e9, -1, 0], [3e9, -2e9, 1, 2]]
+
+
+@pytest.mark.parametrize("name", [*OFF_POLICY, "flashsac_continuous_action"])
+def test_a_warm_start_acts_with_its_policy_before_it_learns(name, tmp_path):
+    def first_episodes(seed):
+        source = launcher(name).train(tmp_path, f"{valves(name, UNIT)} --seed {seed}")
+        folder = launcher(name).train(tmp_path, f"{valves(name, UNIT)} --init-from {source} --learning-starts 90")
+        return scalars(folder, "charts/episodic_return")[:3]
+
+    assert first_episodes(seed=2) != first_episodes(seed=3)  # random actions would not depend on the source
+
+
 def test_ppo_stretches_from_and_to_a_missing_bound():
     script = load(ON_POLICY[0])
     network = script.Policy(1, Box(np.float32([-np.inf, 0, 1000]), np.float32([np.inf, 4, np.inf])), script.Args())
@@ -90,6 +126,20 @@ def test_a_reading_far_from_zero_gets_its_own_variance(name, tmp_path):
     assert weights(folder)["policy.var"].item() == approx(share * (1 - share) / 4, rel=1e-4)
 
 
+@pytest.mark.parametrize("name", ["ppo", "ppo_lstm", *ON_POLICY])
+def test_a_reading_in_tiny_units_is_standardised_and_a_constant_one_bears_rounding(name):
+    args = load(name).parse_args(["--env-id", "my_envs:Mine-v0"])
+    network = load(name).Policy(2, Box(-1, 1, (1,)) if name in ON_POLICY else Discrete(2), args)
+    network.observe(torch.tensor([[4e-7, 8.907], [6e-7, 8.907]], dtype=torch.float64))
+    assert network.normalise(torch.tensor([[7e-7, 8.907]])).tolist() == [approx([2, 0], abs=0.01)]
+
+
+def test_ppo_normalises_except_on_gymnasiums_own_tasks():
+    own, stock = (load("ppo").parse_args(["--env-id", task]) for task in ("my_envs:CartPole-v1", "CartPole-v1"))
+    assert (own.norm_obs, own.norm_reward) == (True, True)
+    assert (stock.norm_obs, stock.norm_reward) == (False, False)
+
+
 def test_ppo_lstm_learns_from_such_a_reading_and_so_does_its_loaded_policy(tmp_path):
     flags = "--env-id quiz_envs:Gauge-v0 --env-kwargs origin=1e8 --total-timesteps 1600 --learning-rate 0.02"
     folder = launcher("ppo_lstm").train(tmp_path, f"{flags} --num-steps 40")
@@ -115,6 +165,7 @@ def test_a_saved_policy_knows_its_one_hot_parts_and_a_released_one_has_none(tmp_
     released = load("ppo").load_policy(str(folder), args)
     released.observe(torch.tensor([[50.0, 0, 0, 1]]))
     assert not released.one_hot.any()
+    assert released.largest.min() == 1
 
 
 @pytest.mark.parametrize(

@@ -203,14 +203,14 @@ def test_the_same_keys_in_another_order_are_refused(cartpole):
         run_spaces.require_fit(cartpole, run_spaces.describe(Box(-1, 1, (5,)), Box(-1, 1, (2,))), "--evaluate")
 
 
-def test_a_new_run_keeps_the_statistics_and_takes_its_own_envs_bounds(cartpole, copy_of, tmp_path, capsys):
+def test_a_new_run_keeps_the_statistics_and_takes_its_own_envs_bounds(cartpole, copy_of, tmp_path):
     wider = "env = gym.wrappers.RescaleAction(env, -3, 3)"
     mine = copy_of("ppo_continuous_action", ("    return env\n", f"    {wider}\n    return env\n"))
     folder = train(
         mine, tmp_path / "runs", f"{CARTPOLE} --env-id dm_control/cartpole-swingup-v0 --init-from {cartpole}"
     )
     old, new = (storage.load_tree(x / "checkpoint.npz")["state"] for x in (cartpole, folder))
-    assert new["modules"]["policy.high"] == 3 and "other bounds" in capsys.readouterr().err
+    assert new["modules"]["policy.high"] == 3
     assert new["modules"]["policy.count"] > old["modules"]["policy.count"] + 90
     assert new["scaler"]["moments"][2] == pytest.approx(old["scaler"]["moments"][2] + 96)
     assert read_json(folder / "result.json")["steps"] == 96

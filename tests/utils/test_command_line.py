@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from helpers import ROOT, argv, python, train
+from helpers import ROOT, argv, python, read_json, train
 from scripts import TINY, load
 
 from cleanrl import ppo_continuous_action as ppo
@@ -202,12 +202,24 @@ def test_a_run_with_a_flag_that_has_since_gone_still_opens(tmp_path):
     assert rpo.parse_args(["--resume", str(folder)]).num_steps == 16
 
 
+def test_env_kwargs_add_inside_a_dict_too(tmp_path):
+    folder = train(rpo, tmp_path, "--eval-episodes 0")
+    config = read_json(folder / "config.json")
+    config["args"]["env_kwargs"] = {"road": {"lanes": 4, "cars": 9, "map": str(folder / "config.json")}}
+    (folder / "config.json").write_text(json.dumps(config))
+    played = ["--evaluate", str(folder), "--env-kwargs"]
+    assert rpo.parse_args([*played, "road={'cars':1,'map':'unset'}"]).env_kwargs == {"road": {"lanes": 4, "cars": 1}}
+    with pytest.raises(UserError, match="files that came with a run"):
+        rpo.parse_args([*played, "road={'cars':1}"])
+
+
 def test_env_kwargs_add_to_a_runs_own_and_to_a_presets(tmp_path):
     folder = train(rpo, tmp_path, "--env-id Pendulum-v1 --env-kwargs g=3 --eval-episodes 0")
     played = ["--evaluate", str(folder), "--env-kwargs", "other=1"]
     assert rpo.parse_args(played).env_kwargs == {"g": 3, "other": 1}
     assert rpo.parse_args([*played, "g=4"]).env_kwargs == {"g": 4, "other": 1}
-    assert rpo.parse_args([*played, "--env-id", "Other-v0"]).env_kwargs == {"other": 1}
+    assert rpo.parse_args([*played, "--env-id", "Other-v0"]).env_kwargs == {"g": 3, "other": 1}
+    assert rpo.parse_args([*played, "g=unset"]).env_kwargs == {"other": 1}
     args = load("fasttd3_playground").parse_args(
         ["--env-id", "BallInCup", "--preset", "fast", "--env-kwargs", "sim_dt=0.001"]
     )

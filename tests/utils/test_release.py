@@ -34,6 +34,7 @@ NEW_DEFAULTS = {  # under which a new run differs from a released one
 }
 NEW_DEFAULTS |= {f"{x}_continuous_action": "rescale_actions" for x in ("ppo", "rpo", "ddpg", "td3", "sac")}
 NEW_DEFAULTS |= {"ddpg_jax": "rescale_actions"} | dict.fromkeys(("dqn", "pqn", "ppo_atari_envpool"), "action_masks")
+NEW_DEFAULTS["ppo"] = "norm_obs norm_reward"
 
 
 def unpacked(name, version, place):
