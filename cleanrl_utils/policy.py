@@ -20,7 +20,7 @@ import numpy as np
 from cleanrl_utils import cli, evaluation
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.flags import Settings
-from cleanrl_utils.storage import run_folder, run_spaces, script_copies
+from cleanrl_utils.storage import imports, run_folder, run_spaces, script_copies
 
 
 def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.ndarray]:
@@ -37,9 +37,9 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
     module = imported(script_copies.find(Path(folder), config, script, "script=PATH"))
     require(hasattr(module, "load_policy"), f"{module.__file__} has no load_policy(folder, args); copy today's from it")
     args = module.parse_args(["--evaluate", folder, "--no-cuda"])
-    env_module, colon, _ = args.env_id.partition(":")
+    env_module = imports.module_in(args.env_id)
     require(
-        "spaces" in config or not colon or env_module in sys.modules,
+        "spaces" in config or not env_module or env_module in sys.modules,
         f"{folder} does not record its env's spaces, so the env must be made: import {env_module} first",
     )
     torch = sys.modules.get("torch")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cleanrl_utils.storage.code_version import Code
+from cleanrl_utils.storage import code_version
 
 DEFAULT_METRIC = "charts/episodic_return"
 DEFAULT_WINDOW = 100  # points in a score, as in published tables
@@ -81,7 +81,7 @@ class LoggedRun:
     finished: bool | None = None  # None where the source does not say
     created: float = 0.0
     script: str | None = None  # a hash of the script's bytes, which is all that older result files know of the code
-    code: Code = field(default_factory=dict)  # empty where the source does not say
+    code: code_version.Code = field(default_factory=dict)  # empty where the source does not say
     result: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     wandb_id: str | None = None
@@ -91,7 +91,7 @@ class LoggedRun:
         """The config, under today's names, and the versions of the code."""
         settings = {RENAMED.get(key, key): value for key, value in self.config.items()}
         if self.code:
-            settings[CODE_KEY] = "-".join(filter(None, [self.code["script"], self.code.get("imports")]))
+            settings[CODE_KEY] = code_version.label(self.code)
         if self.code.get("env"):
             settings[ENV_CODE_KEY] = self.code["env"]
         return settings

@@ -4,8 +4,6 @@ from cleanrl_utils.rlops.model import CODE_KEY, ENV_CODE_KEY, Experiment, Logged
 from cleanrl_utils.rlops.selection import folder_spelling, spellings
 from cleanrl_utils.storage import code_version
 
-_PARTS = {CODE_KEY: ("script", "imports"), ENV_CODE_KEY: ("env",)}
-
 
 def _outdated(runs: list[LoggedRun], key: str) -> list[LoggedRun]:
     """Unfinished runs have a say in what is newest, or old results would stand in for code that has none yet."""
@@ -15,7 +13,7 @@ def _outdated(runs: list[LoggedRun], key: str) -> list[LoggedRun]:
     newest: code_version.Code = {}
     outdated = []
     for run in runs:
-        own = {part: run.code[part] for part in _PARTS[key] if part in run.code}
+        own = {part: x for part, x in run.code.items() if (part == "env") == (key == ENV_CODE_KEY)}
         is_same = code_version.same(own, newest)
         if key == CODE_KEY and not (run.code and runs[0].code):
             is_same = run.script == runs[0].script
@@ -41,7 +39,7 @@ def _describe(outdated: list[LoggedRun], key: str) -> list[str]:
 def keep_newest(experiment: Experiment, grouped_by: list[str], notes: list[str]) -> None:
     """The script's version holds for all of the experiment's envs and groups, and an env's own for that env."""
     shown = {folder_spelling(name) for env_id in experiment.env_ids for name in spellings(env_id)}
-    for key in (key for key in _PARTS if key not in grouped_by):
+    for key in (key for key in (CODE_KEY, ENV_CODE_KEY) if key not in grouped_by):
         together: dict[str, list[LoggedRun]] = {}
         for run in experiment.runs():
             if (env_id := folder_spelling(run.config.get(experiment.env_key))) in shown:

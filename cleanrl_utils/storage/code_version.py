@@ -7,13 +7,16 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
-from cleanrl_utils.storage import imports, script_copies
+from cleanrl_utils.storage import further_files, imports, script_copies
 
 # A digest for "script", "imports" and "env", empty where there are no such files. A part that a run did not record is
-# absent. The versions of a run that was resumed after an edit are joined by "+".
+# absent. The versions of a run that was resumed after an edit are joined by "+". Each of a run's further files is a
+# part too, under a name that does not give its path away.
 Code = dict[str, str]
 _PARTS = "script", "imports", "env"
+_FURTHER = "file-"
 _noted: dict[tuple[Path, str], Code] = {}
 
 
@@ -39,10 +42,12 @@ def _digest(value: object) -> str:
 
 def _of_file(path: Path) -> str:
     try:
-        source = path.read_bytes()
+        source = path.read_bytes() if path.is_file() else b""
     except OSError:
-        return "missing"
+        return "unreadable"
     try:
+        if further_files.is_model(path.name):
+            return _digest(ElementTree.canonicalize(source, strip_text=True))
         return _digest(_outline(ast.parse(source)))
     except (SyntaxError, ValueError, RecursionError):  # such as a compiled extension
         return _digest(source)
@@ -72,8 +77,36 @@ def note(script: Path, env_id: str) -> Code:
     return code
 
 
-def running(script: Path, env_id: str) -> Code:
-    return _noted.get((script.resolve(), env_id)) or of(script, env_id)
+def of_further(names: Iterable[str]) -> Code:
+    """As these files are now."""
+    return {_FURTHER + _digest(name): _of_file(Path(name)) for name in names}
+
+
+def further_parts(code: Code) -> Code:
+    return {part: version for part, version in code.items() if part.startswith(_FURTHER)}
+
+
+def further_names(config: Mapping[str, Any]) -> list[str]:
+    return list(further_files.texts(config.get("code_files")))
+
+
+def running(script: Path, flags: Mapping[str, Any]) -> tuple[Code, list[str]]:
+    """The code of this process's run, and the names of its further files."""
+    env_id = flags["env_id"]
+    names = further_files.of_run(script, flags, itertools.chain(*_modules(script, env_id)))
+    code = _noted.get((script.resolve(), env_id)) or of(script, env_id)
+    return code | of_further(names), names
+
+
+def is_mixed(code: Code) -> bool:
+    return any("+" in version for version in code.values())
+
+
+def label(code: Code) -> str:
+    """A short name for all but the env's part."""
+    further = further_parts(code)
+    files = _digest(sorted(further.items())) + "+" * is_mixed(further) if further else ""
+    return "-".join(filter(None, [code["script"], code.get("imports"), files]))
 
 
 def _joined(versions: Iterable[str]) -> str:
@@ -83,7 +116,7 @@ def _joined(versions: Iterable[str]) -> str:
 def checked(value: Any) -> Code:
     """What a file gives as a run's code, or nothing if it is not that."""
     is_code = isinstance(value, dict) and "script" in value
-    return {part: str(value[part]) for part in _PARTS if part in value} if is_code else {}
+    return {part: str(x) for part, x in value.items() if part in _PARTS or part.startswith(_FURTHER)} if is_code else {}
 
 
 def recorded(folder: Path, config: Mapping[str, Any]) -> Code:
@@ -96,7 +129,7 @@ def recorded(folder: Path, config: Mapping[str, Any]) -> Code:
 
 def continued(earlier: Code, now: Code) -> Code:
     """Of a run that goes on under `now`."""
-    return {part: _joined([*earlier.get(part, x).split("+"), x]) for part, x in now.items()}
+    return earlier | {part: _joined([*earlier.get(part, x).split("+"), x]) for part, x in now.items()}
 
 
 def same(first: Code, second: Code) -> bool:
@@ -112,7 +145,7 @@ def ran(folder: Path, config: Mapping[str, Any], script: Path, code: Code) -> bo
     """Whether a run is of this code alone. Modules that it did not record must be older than it."""
     own = recorded(folder, config)
     if "imports" in own:
-        return own == code
+        return own == code | of_further(further_names(config))
     modules = itertools.chain(*_modules(script, str(config["args"].get("env_id"))))
     return same(own, code) and not _edited_after(modules, folder / "config.json")
 

@@ -1,6 +1,7 @@
 """Which files an import would run, found without running any of them."""
 
 import ast
+import functools
 import importlib.util
 import os
 import re
@@ -12,6 +13,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 _LIBRARIES = Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1]
+_SITES = {"site-packages", "dist-packages"}
 _ENTRY_POINT = re.compile(r"([\w.]+):[\w./-]+")  # "my_envs.maze:Maze", or an env id
 
 
@@ -35,9 +37,20 @@ def files(module: str, beside: Path | None = None) -> list[Path]:
     return [Path(str(spec.origin)).resolve() for spec in specs(module, beside) if spec.has_location]
 
 
-def _is_users(path: Path) -> bool:
-    is_installed = {"site-packages", "dist-packages"} & set(path.parts) or any(map(path.is_relative_to, _LIBRARIES))
-    return not is_installed
+@functools.cache
+def _installed_in(folder: str) -> set[Path]:
+    """The packages that pip has put in a folder, as with --target."""
+    lines = [line for record in Path(folder).glob("*.dist-info/RECORD") for line in record.read_bytes().splitlines()]
+    names = {os.fsdecode(re.split(rb"[/,]", line)[0]) for line in lines}
+    return {Path(folder).resolve() / name for name in names if name}
+
+
+def is_users(path: Path) -> bool:
+    """Unlike an installed package's file."""
+    if _SITES.intersection(path.parts):
+        return False
+    packages = [x for folder in sys.path if Path(folder).name not in _SITES for x in _installed_in(folder)]
+    return {*_LIBRARIES, *packages}.isdisjoint([path, *path.parents])
 
 
 def _named_by(path: Path, beside: Path | None) -> Iterator[Path]:
@@ -67,7 +80,7 @@ def users_files(first: Iterable[Path], beside: Path | None = None) -> set[Path]:
     found = set(first)
     waiting = list(found)
     while waiting:
-        new = set(filter(_is_users, _named_by(waiting.pop(), beside))) - found
+        new = set(filter(is_users, _named_by(waiting.pop(), beside))) - found
         found |= new
         waiting += new
     return found
@@ -77,11 +90,16 @@ def of_program_around(script: Path) -> set[Path]:
     """The user's own files in the running program, if that imports the script and so may have changed it."""
     name = getattr(sys.modules.get("__main__"), "__file__", None)
     main = Path(name).resolve() if name else None
-    is_around = main and _is_users(main) and script in _named_by(main, main.parent)
+    is_around = main and is_users(main) and script in _named_by(main, main.parent)
     return users_files([main], main.parent) if main and is_around else set()
 
 
+def module_in(env_id: str) -> str:
+    """The one that an id such as `my_envs:Maze-v0` or `playground/my_tasks:Walk` imports, or nothing."""
+    return env_id.partition(":")[0].removeprefix("playground/") if ":" in env_id else ""
+
+
 def of_env(env_id: str, beside: Path | None = None) -> set[Path]:
-    """The user's own files behind an id such as `my_envs:Maze-v0`."""
-    module, colon, _ = env_id.partition(":")
-    return users_files(filter(_is_users, files(module, beside)), beside) if colon else set()
+    """The user's own files behind an id."""
+    module = module_in(env_id)
+    return users_files(filter(is_users, files(module, beside)), beside) if module else set()

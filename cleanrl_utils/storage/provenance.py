@@ -6,12 +6,12 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cleanrl_utils.errors import UserError
-from cleanrl_utils.storage import imports
+from cleanrl_utils.storage import further_files, imports
 
 # Flags that send something off this machine, or say where to.
 OUTWARD = {"track", "wandb_project_name", "wandb_entity"}
@@ -38,18 +38,10 @@ def _came_with_a_run(module: str, folder: Path) -> bool:
     return in_a_run or any(map(folder.is_relative_to, places))
 
 
-def _registers_envs(module: str) -> bool:
+def _defines_envs(module: str) -> bool:
     """Unlike a program that does something else when it is imported."""
     sources = [path.read_bytes() for path in imports.users_files(imports.files(module)) if path.suffix == ".py"]
-    return any(b"register" in source and b"gym" in source for source in sources)
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+    return any((b"register" in source and b"gym" in source) or b"MjxEnv" in source for source in sources)
 
 
 def _leads_to_a_run(text: str, folder: Path) -> bool:
@@ -62,12 +54,12 @@ def _leads_to_a_run(text: str, folder: Path) -> bool:
 def require_harmless(folder: Path, flags: Mapping[str, Any]) -> None:
     """Refuse an env, among these flags of a folder, that would import anything but the user's own envs."""
     folder = folder.resolve()
-    module, colon, _ = str(flags.get("env_id")).partition(":")
-    may_import = colon and module not in sys.modules and imports.specs(module)
-    if may_import and (_came_with_a_run(module, folder) or not _registers_envs(module)):
+    module = imports.module_in(str(flags.get("env_id")))
+    may_import = module and module not in sys.modules and imports.specs(module)
+    if may_import and (_came_with_a_run(module, folder) or not _defines_envs(module)):
         remedy = f"if you trust that code, add --env-id {shlex.quote(flags['env_id'])}, or import it first"
         raise UserError(f"{folder} asks to import {module}, and was not made here; {remedy}")
     for name, value in dict(flags.get("env_kwargs") or {}).items():
-        if any(_leads_to_a_run(text, folder) for text in _texts(value)):
+        if any(_leads_to_a_run(text, folder) for text in further_files.texts(value)):
             remedy = f"if you trust them, add --env-kwargs {shlex.quote(f'{name}={value}')}"
             raise UserError(f"{folder} points its env at files that came with a run; {remedy}")

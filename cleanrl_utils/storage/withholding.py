@@ -12,7 +12,7 @@ _SECRET_NAME = re.compile(
     re.I,
 )
 _SECRET_IN_URL = re.compile(r"(?<=://)\S*@|(?<=[?&;\s])\w*(key|token|secret|passw(or)?d|pwd|sig)=[^&;\s]*", re.I)
-_NAMES_THE_RUN = {"env_id", "exp_name"}  # they are in the repository's name
+_HOME_DEPTH = 2  # as in /home/ada
 
 
 def _is_secret(name: str, value: Any) -> bool:
@@ -27,6 +27,15 @@ def _is_plain(name: str, value: Any, public: Collection[str]) -> bool:
     if isinstance(value, list):
         return all(_is_plain(name, item, public) for item in value)
     return not isinstance(value, str) or value in public
+
+
+def shown_id(env_id: str) -> str:
+    """Of an id that is a path out of the working folder, only the file and its own folder, unless that is a home."""
+    path = Path(env_id)
+    if not (path.is_absolute() or ".." in path.parts):
+        return env_id
+    is_home = len(path.parent.parents) <= _HOME_DEPTH or path.parent.name in (Path.home().name, "..")
+    return path.name if is_home else f"{path.parent.name}/{path.name}"
 
 
 def texts_in(source: bytes) -> set[str]:
@@ -48,7 +57,9 @@ def split(flags: Mapping[str, Any], public: Collection[str], asked: Collection[s
         if name == "env_kwargs":
             shown[name] = {key: x for key, x in value.items() if key in asked or _is_plain(key, x, public)}
             withheld += [f"{name}.{key}" for key in value if key not in shown[name]]
-        elif name in asked or name in _NAMES_THE_RUN or _is_plain(name, value, public):
+        elif name == "env_id":  # it and the experiment's name are in the repository's name
+            shown[name] = value if name in asked else shown_id(value)
+        elif name in asked or name == "exp_name" or _is_plain(name, value, public):
             shown[name] = value
         else:
             withheld.append(name)

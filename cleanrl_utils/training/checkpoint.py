@@ -60,7 +60,8 @@ class Checkpoint:
         replaced = full if save_replay else sum(min(ring.bytes * copies, ring.largest_saved) for ring in rings)
         there = sum(path.stat().st_size for path in folder.glob("checkpoint.npz"))
         needed = full + max(0, replaced - there)
-        free = storage.free_bytes(folder)
+        broken_off = sum(path.stat().st_size for path in folder.glob(".checkpoint.npz.partial"))  # it is written over
+        free = storage.free_bytes(folder) + broken_off
         sizes = f"the replay buffer's checkpoints need {needed / 1e9:,.1f} GB and {folder} has {free / 1e9:,.1f}"
         require(needed <= free, f"{sizes}; check the disk's space, lower --buffer-size, or give --no-save-model")
 

@@ -23,7 +23,7 @@ from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.machine import processor
-from cleanrl_utils.storage import code_version, provenance, run_folder, script_copies
+from cleanrl_utils.storage import code_version, provenance, run_folder, script_copies, withholding
 from cleanrl_utils.training import stop_signal
 from cleanrl_utils.training.logger import Logger
 
@@ -89,7 +89,7 @@ def opened(
 ) -> Iterator[Folder]:
     """Write config.json, open the log, and note stop signals. `setup` is printed and recorded."""
     checkpoint = None
-    code = code_version.running(script, flags["env_id"])
+    code, code_files = code_version.running(script, flags)
     if flags["resume"]:
         config = run_folder.read_config(path, "--resume")
         checkpoint = run_folder.read(path, "checkpoint", without="state")
@@ -97,10 +97,11 @@ def opened(
             checkpoint["log"]["size"] = sys.maxsize  # keep the final evaluation, logged after the checkpoint
         config.setdefault("resumed_at", []).append(checkpoint["step"])
         config["code"] = code_version.continued(code_version.recorded(path, config), code)
-        if config["code"] != code:
+        if code_version.is_mixed(config["code"]):
             print("This run mixes versions of the code, so the launcher and rlops keep it apart.", file=sys.stderr)
     else:
         config = describe(algorithm, script) | {"code": code, "launched": time.time()}
+    config["code_files"] = sorted({*code_version.further_names(config), *code_files})
     config |= {"format_version": run_folder.FORMAT_VERSION, "args": flags | {"resume": None}, "script": script.name}
     config |= {**setup, "total_steps": total_steps, "stamp": provenance.stamp(path, flags)}
     with ExitStack() as stack:
@@ -120,7 +121,7 @@ def opened(
 
 
 def _new_folder(settings: Settings) -> Path:
-    stem = re.sub(r"[/:\\]", "-", f"{settings.env_id}__{settings.exp_name}__{settings.seed}")
+    stem = re.sub(r"[/:\\]", "-", f"{withholding.shown_id(settings.env_id)}__{settings.exp_name}__{settings.seed}")
     Path(settings.runs_dir).mkdir(parents=True, exist_ok=True)
     for stamp in itertools.count(int(time.time())):  # twins that start in the same second take the next free one
         with suppress(FileExistsError):

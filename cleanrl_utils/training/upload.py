@@ -9,6 +9,7 @@ from types import ModuleType
 
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.flags import Settings
+from cleanrl_utils.storage import withholding
 from cleanrl_utils.storage.hub_client import talking
 from cleanrl_utils.training import model_card
 
@@ -17,7 +18,9 @@ _REPLACED = ["events.out.tfevents.*", "replay.mp4", "policy.onnx"]  # an earlier
 
 def _repository(settings: Settings, name: str | None = None) -> str:
     """The repository's id, once it is known that the token can write there."""
-    name = name or re.sub(r"[/:]", "-", f"{settings.env_id}-{settings.exp_name}-seed{settings.seed}")
+    name = name or re.sub(
+        r"[/:]", "-", f"{withholding.shown_id(settings.env_id)}-{settings.exp_name}-seed{settings.seed}"
+    )
     is_valid = re.fullmatch(r"\w([\w.-]{0,94}\w)?", name, re.ASCII) and not re.search(r"--|\.\.|\.git$", name)
     rule = "a name is up to 96 ASCII letters, digits, '_', and single '-' or '.' between them"
     require(is_valid, f"the Hub's repository cannot be named {name!r}, as {rule}; change --exp-name or --name")

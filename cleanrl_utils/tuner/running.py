@@ -26,6 +26,7 @@ Waiting = Generator[None, None, T]
 _MOST_STARTS = 5  # of one job, which is resumed each time that something else stops it
 _TOLD_TO_STOP = {status for x in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) for status in (-x, 128 + x)}
 _DISK_IS_FULL = re.compile("check the disk's space|No space left|Disk quota exceeded|File too large")
+_EDITED = "the code was edited during the study. Undo that to go on, or start again for a new study"
 
 
 class Failed(Exception):
@@ -56,24 +57,37 @@ def interleave(workers: list[Iterator[None]]) -> None:
         time.sleep(0.05)
 
 
+def _runs_of(job: jobs.Job) -> list[tuple[Path, dict[str, Any]]]:
+    return [(folder, config) for folder, config in jobs.run_folders(job.runs_dir) if config["run_key"] == job.key]
+
+
 class Runner:
     """Runs a study's jobs, all of one code. `halt` says why no more can be started, through no fault of a trial's."""
 
-    def __init__(self, pool: jobs.Pool, metric: str, scripts: dict[str, Script]) -> None:
+    def __init__(
+        self, pool: jobs.Pool, metric: str, scripts: dict[str, Script], names: set[str], versions: code_version.Code
+    ) -> None:
+        """`names` and `versions` are of the further files that the study's runs have had so far."""
         self.pool = pool
         self.metric = metric
         self.scripts = scripts
         self.sources = self._sources()
+        self.names = names
+        self.versions = versions
         self.halt = ""
 
     def _sources(self) -> list[code_version.Code]:
         return [code_version.of(script.path, env_id) for env_id, script in self.scripts.items()]
 
     def _folder(self, job: jobs.Job) -> tuple[Path, dict[str, Any]] | None:
-        script = self.scripts[job.env_id]
-        runs = [(folder, config) for folder, config in jobs.run_folders(job.runs_dir) if config["run_key"] == job.key]
-        own = [run for run in runs if code_version.same(code_version.recorded(*run), script.code)]
-        return own[-1] if own else None
+        code = self.scripts[job.env_id].code | self.versions
+        own = [run for run in _runs_of(job) if code_version.same(code_version.recorded(*run), code)]
+        if not own:
+            return None
+        folder, config = own[-1]
+        self.names.update(code_version.further_names(config))
+        self.versions |= code_version.further_parts(code_version.recorded(folder, config))
+        return folder, config
 
     def _is_training(self, job: jobs.Job) -> bool:
         """A tuner that is killed outright leaves its runs going."""
@@ -97,8 +111,8 @@ class Runner:
         return Progress(series, total, 1.0 if (folder / "result.json").exists() else min(step / total, 0.999))
 
     def _require_going(self) -> None:
-        if not self.halt and self._sources() != self.sources:
-            self.halt = "the code was edited during the study. Undo that to go on, or start again for a new study"
+        if self._sources() != self.sources or code_version.of_further(self.names) != self.versions:
+            self.halt = self.halt or _EDITED
         if self.halt or self.pool.stops:
             raise Stopped
 
@@ -131,6 +145,8 @@ class Runner:
         """A run that an edit or a full disk has broken says nothing about its flags."""
         if _DISK_IS_FULL.search(reason) or not storage.takes_writes(self.pool.log_dir):
             self.halt = f"{job} {reason}. Make room on the disk, and the study goes on when it is started again"
+        elif _runs_of(job) and not self._folder(job):
+            self.halt = _EDITED
         self._require_going()
         return Failed(f"{job} {reason}")
 

@@ -23,7 +23,7 @@ from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.errors import UserError, require, require_extra
 from cleanrl_utils.tuner import report, running, search_space
 from cleanrl_utils.tuner.objective import Objective
-from cleanrl_utils.tuner.study import Claim, SharedStudy, folder_for
+from cleanrl_utils.tuner.study import Claim, SharedStudy, folder_for, further_files
 from cleanrl_utils.tuner.trial import Attempt
 
 FIRST_TUNING_SEED = 1001  # the fresh seeds are 1, 2, 3 and so on, as in the launcher
@@ -77,7 +77,7 @@ class Tuner:
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             self._open(num_seeds)
             with jobs.Pool(self.workers, self.folder / "logs", dict(os.environ)) as self._pool:
-                self._runner = running.Runner(self._pool, self.metric, self._scripts)
+                self._runner = running.Runner(self._pool, self.metric, self._scripts, *further_files(self.folder))
                 running.interleave([self._search(num_trials, num_seeds) for _ in self._pool.free])
                 self._exit_if_stopped()
                 with self._study.turn:

@@ -19,7 +19,7 @@ from optuna.trial import FrozenTrial, TrialState
 from cleanrl_utils import storage as files
 from cleanrl_utils.benchmark import jobs
 from cleanrl_utils.errors import require
-from cleanrl_utils.storage import code_version
+from cleanrl_utils.storage import code_version, run_folder
 from cleanrl_utils.tuner.journal import Journal
 from cleanrl_utils.tuner.objective import Goal
 from cleanrl_utils.tuner.search_space import Script, Survey
@@ -49,20 +49,44 @@ def _code(scripts: dict[str, Script]) -> dict[str, code_version.Code]:
     return {env_id: script.code for env_id, script in scripts.items()}
 
 
-def folder_for(folder: Path, storage: Any, scripts: dict[str, Script]) -> Path:
-    """This one, unless its study is of other code. A study that recorded none is known by its runs."""
+def _runs(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """The study's runs, the newest first."""
+    runs = [run for trial in folder.glob("runs/*/") for run in jobs.run_folders(trial)]
+    return sorted(runs, key=lambda run: -run_folder.launched(*run))
+
+
+def further_files(folder: Path) -> tuple[set[str], code_version.Code]:
+    """Those of the study's runs, and each one's version in the first run that had it."""
+    names: set[str] = set()
+    versions: code_version.Code = {}
+    for path, config in _runs(folder):
+        names.update(code_version.further_names(config))
+        versions |= code_version.further_parts(code_version.recorded(path, config))
+    return names, versions
+
+
+def _is_of(folder: Path, storage: Any, scripts: dict[str, Script]) -> bool:
+    """A study that recorded no code is known by its runs."""
     earlier = None
     jobs.make_folder(folder / "locks", "choose another --studies-dir")
     with suppress(KeyError), filelock.FileLock(folder / "locks/study"):
         earlier = optuna.load_study(study_name=folder.name, storage=_storage(folder, storage)).user_attrs.get("code")
     if earlier:
-        is_same = all(earlier.get(env_id, script.code) == script.code for env_id, script in scripts.items())
-    else:
-        runs = [run for trial in folder.glob("runs/*/") for run in jobs.run_folders(trial)]
-        own = [(path, config, scripts.get(config["args"].get("env_id"))) for path, config in runs]
-        is_same = all(code_version.ran(path, config, x.path, x.code) for path, config, x in own if x)
-    version = jobs.digest([json.dumps(_code(scripts), sort_keys=True)])[:8]
-    return folder if is_same else folder.with_name(f"{folder.name}-{version}")
+        return all(earlier.get(env_id, script.code) == script.code for env_id, script in scripts.items())
+    own = [(path, config, scripts.get(config["args"].get("env_id"))) for path, config in _runs(folder)]
+    return all(code_version.ran(path, config, x.path, x.code) for path, config, x in own if x)
+
+
+def folder_for(named: Path, storage: Any, scripts: dict[str, Script]) -> Path:
+    """This one, unless its study is of other code."""
+    folder = named
+    while True:
+        names, versions = further_files(folder)
+        now = code_version.of_further(names)
+        if now == versions and _is_of(folder, storage, scripts):
+            return folder
+        version = jobs.digest([folder.name, json.dumps([_code(scripts), now], sort_keys=True)])[:8]
+        folder = named.with_name(f"{named.name}-{version}")
 
 
 class SharedStudy:

@@ -16,7 +16,7 @@ from tool_helpers import compare
 from cleanrl_utils.benchmark import __main__ as benchmark
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.rlops import __main__ as rlops
-from cleanrl_utils.storage import code_version
+from cleanrl_utils.storage import code_version, imports
 from cleanrl_utils.tuner import Tuner
 
 pytestmark = pytest.mark.usefixtures("runs")
@@ -58,6 +58,23 @@ def test_what_counts_as_an_edit(name, old, new, changed):
     edit(name, old, new)
     after = code_version.of(Path("idea.py"), "lab:Maze-v0")
     assert [part for part in before if before[part] != after[part]] == changed
+
+
+def test_so_does_a_playground_task_in_either_spelling():
+    Path("idea.py").touch()
+    Path("tasks.py").write_text("REWARD = 1\n")
+    versions = [code_version.of(Path("idea.py"), name)["env"] for name in ("tasks:Walk", "playground/tasks:Walk")]
+    assert versions[0] == versions[1] != ""
+
+
+def test_a_package_that_pip_put_on_the_path_is_not_the_users(monkeypatch):
+    Path("extra/lib-1.dist-info").mkdir(parents=True)
+    Path("extra/lib-1.dist-info/RECORD").write_text("lib.py,sha256=x,0\n")
+    Path("extra/lib.py").touch()
+    Path("extra/own.py").touch()
+    Path("idea.py").write_text("import lib, own\n")
+    monkeypatch.syspath_prepend(Path("extra").resolve())
+    assert {path.name for path in imports.users_files([Path("idea.py")])} == {"idea.py", "own.py"}
 
 
 @pytest.fixture
@@ -142,6 +159,35 @@ def test_a_program_that_imports_the_script_is_part_of_its_code(mine):
     assert launch("outer.py") == 2
 
 
+HIDDEN = {  # how mine.py comes by its peak: (a line of it, its flags)
+    "computed import": ('PEAK = __import__("pe" + "ak").PEAK', ""),
+    "model in a flag": ('PEAK = int(Path("leg." + "xml").read_text().split("\'")[1])', " --gate robot.xml"),
+    "model in the code": ('PEAK = int(Path("leg.xml").read_text().split("\'")[1])', ""),
+}
+
+
+@pytest.fixture(params=HIDDEN)
+def hidden(request, mine):
+    """(the program, the file that has its peak, a comment for that file)"""
+    line, flags = HIDDEN[request.param]
+    edit("mine.py", "from peak import PEAK", line)
+    Path("robot.xml").write_text('<mujoco><include file="leg.xml"/></mujoco>')
+    Path("leg.xml").write_text("<mujoco><geom size='100'/></mujoco>\n")
+    return f"mine.py{flags}", *(("peak.py", "# why\n") if "import" in line else ("leg.xml", "<!-- why -->\n"))
+
+
+def test_a_file_that_no_import_shows_is_part_of_the_code(hidden):
+    program, file, comment = hidden
+    assert launch(program) == 1
+    edit(file, "\n", f"\n{comment}")
+    assert launch(program) == 1
+    edit(file, "100", "38")
+    assert launch(program) == 2
+    scores, notes = shown()
+    assert scores == [30]
+    assert shown("&" + notes.partition("the filter ")[2].split()[0])[0] == [92]
+
+
 def test_so_it_is_for_a_program_that_keeps_no_run_folder():
     Path("other.py").write_text("open('calls', 'a').write('a')\n")
     for old, new in [("", ""), ("\n", "  # a comment\n"), ("write('a')", "write('b')")]:
@@ -166,6 +212,15 @@ def test_new_code_gets_a_new_study(mine):
     assert len(os.listdir("studies")) == 2
 
 
+def test_so_does_a_module_that_is_imported_by_a_computed_name(mine):
+    edit("mine.py", "from peak import PEAK", HIDDEN["computed import"][0])
+    assert tuner().tune(1, 1).value == 92
+    for old, new, best in [("100", "38", 30), ("38", "48", 40), ("48", "38", 30)]:
+        edit("peak.py", old, new)
+        assert tuner().tune(1, 1).value == best
+    assert len(os.listdir("studies")) == 3
+
+
 @pytest.mark.parametrize(("peak", "best", "studies"), [("PEAK", 97, 1), ("38", 35, 2)])
 def test_a_released_study_is_known_by_its_runs(mine, peak, best, studies):
     tuner().tune(1, 1)
@@ -177,7 +232,10 @@ def test_a_released_study_is_known_by_its_runs(mine, peak, best, studies):
     assert len(os.listdir("studies")) == studies
 
 
-def test_an_edit_during_a_study_stops_it_and_fails_no_trial(mine):
+@pytest.mark.parametrize("line", ["from peak import PEAK", HIDDEN["computed import"][0]])
+def test_an_edit_during_a_study_stops_it_and_fails_no_trial(mine, line):
+    edit("mine.py", "from peak import PEAK", line)
+
     def editing(trial):
         if trial.study.study_name == "s":
             edit("peak.py", "100", "(")

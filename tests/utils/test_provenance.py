@@ -60,6 +60,16 @@ def test_a_folder_imports_nothing_but_the_users_envs(stopped, reopen, file, code
     assert not Path("imported").exists()
 
 
+@pytest.mark.parametrize("prefix", ["", "playground/"])
+def test_nor_as_a_playground_task(stopped, prefix):
+    folder = theirs(stopped)
+    (folder / "helper.py").write_text("class Walk(MjxEnv): ...")
+    with pytest.raises(UserError, match=r"asks to import runs\.theirs\.helper"):
+        provenance.require_harmless(folder, {"env_id": f"{prefix}runs.theirs.helper:Walk"})
+    shutil.copy(folder / "helper.py", "lab_envs.py")
+    provenance.require_harmless(folder, {"env_id": f"{prefix}lab_envs:Walk"})
+
+
 def test_nor_does_it_from_inside_or_through_its_checkpoint_or_its_options(stopped, monkeypatch):
     folder = theirs(stopped, env_kwargs={"task": ["runs.theirs.helper:Task"]})
     (folder / "helper.py").write_text(ENVS)
@@ -96,6 +106,20 @@ def test_only_the_original_goes_on_sending(stopped, capsys):
     storage.write_json(folder / "config.json", config | {"stamp": provenance.stamp(folder, config["args"])})
     assert rpo.parse_args(["--resume", str(folder.rename("moved"))]).upload_model
     assert not rpo.parse_args(["--resume", str(shutil.copytree("moved", "copied"))]).upload_model
+
+
+@pytest.mark.parametrize(
+    ("env_id", "shown"),
+    [
+        ("/home/ada/dog.xml", "dog.xml"),
+        ("/home/ada/robots/dog/scene.xml", "dog/scene.xml"),
+        ("../ada/dog.xml", "dog.xml"),
+        ("dog/scene.xml", "dog/scene.xml"),
+        ("dm_control/dog-run-v0", "dm_control/dog-run-v0"),
+    ],
+)
+def test_a_robots_path_is_published_without_its_owner(env_id, shown):
+    assert withholding.split({"env_id": env_id}, (), ())[0] == {"env_id": shown}
 
 
 def test_what_is_compared_elsewhere_keeps_its_settings_and_loses_its_secrets():
