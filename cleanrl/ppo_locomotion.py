@@ -112,15 +112,29 @@ def make_env(args: Args, training: bool) -> Any:
 class Robot(NamedTuple):
     """Legs are listed in pairs of a left and a right one."""
 
-    layout: str  # the parts of its `state` observation, in order, by their names in `mirror_parts`
+    layout: str  # the parts of its `state` observation, in order, by their names in PARTS
     leg: list[int]  # the sign that each joint of a leg takes in a mirror
     beats: list[float]  # where in the clock's cycle each foot lifts
     contacts: int  # where the feet's contacts begin in the privileged observation; their velocities follow
 
 
-GO1 = Robot("vector spin vector joints joints action command", [-1, 1, 1], [0, 0.5, 0.5, 0], 99)
-SPOT = Robot("spin vector joints joints joints joints feet action command", [-1, 1, 1], [0, 0.5, 0.5, 0], 144)
-BERKELEY = Robot("vector spin vector command joints joints action legs legs", [-1, -1, 1, 1, 1, -1], [0, 0.5], 104)
+PARTS = {  # how a mirror changes each, as `mirror_parts` has it, and what policy.onnx says of it
+    "velocity": ("vector", "the IMU's velocity in its own frame, in m/s"),
+    "gyro": ("spin", "its angular velocity in that frame, in rad/s"),
+    "gravity": ("vector", "the unit vector that points down, in that frame"),
+    "up": ("vector", "the IMU's z axis, in the world's frame"),
+    "angles": ("joints", "the joints' angles minus home, in rad"),
+    "speeds": ("joints", "the joints' speeds, in rad/s"),
+    "errors": ("joints", "the joints' angles minus their targets, in rad: now, and then a step earlier each time"),
+    "feet": ("feet", "each foot's position in the IMU's frame, in m"),
+    "action": ("joints", "not read: the policy puts its own last action here"),
+    "command": ("command", "forward and left in m/s, and anticlockwise in rad/s"),
+    "cos": ("legs", "the cosine of each leg's phase, by the task's own clock"),
+    "sin": ("legs", "its sine"),
+}
+GO1 = Robot("velocity gyro gravity angles speeds action command", [-1, 1, 1], [0, 0.5, 0.5, 0], 99)
+SPOT = Robot("gyro up angles errors errors errors feet action command", [-1, 1, 1], [0, 0.5, 0.5, 0], 144)
+BERKELEY = Robot("velocity gyro gravity command angles speeds action cos sin", [-1, -1, 1, 1, 1, -1], [0, 0.5], 104)
 ROBOTS = {
     "Go1JoystickFlatTerrain": GO1,
     "Go1JoystickRoughTerrain": GO1,
@@ -130,12 +144,13 @@ ROBOTS = {
 
 
 def mirror_parts(robot: Robot) -> dict[str, Tensor]:
-    """For each kind of part of an observation, the matrix that swaps left and right."""
+    """For each part of an observation, the matrix that swaps left and right."""
     legs = torch.eye(len(robot.beats))[torch.arange(len(robot.beats)) ^ 1]
     joints = legs.kron(torch.tensor(robot.leg).float().diag())
     vector, spin, command = torch.tensor([[1.0, -1, 1], [-1, 1, -1], [1, -1, -1]]).diag_embed()
-    of_legs = {"legs": legs, "feet": legs.kron(vector), "joints": joints, "action": joints}
-    return of_legs | {"vector": vector, "spin": spin, "command": command}
+    of_legs = {"legs": legs, "feet": legs.kron(vector), "joints": joints}
+    kinds = of_legs | {"vector": vector, "spin": spin, "command": command}
+    return {name: kinds[kind] for name, (kind, _) in PARTS.items()}
 
 
 # The reward
@@ -424,7 +439,7 @@ def train(args: Args) -> Path:
         if args.eval_episodes:
             run.log_evaluation(score(agent.policy, args, run.videos(args.capture_video)))
         if args.export_onnx:
-            export_onnx(agent.policy, run.folder)
+            export_onnx(agent.policy, args, run.folder)
         run.finish()
     return run.folder
 
@@ -441,9 +456,14 @@ def score(policy: Policy, args: Args, videos: list[Path]) -> evaluation.Scores:
         return evaluation.play(envs, evaluation.Player(policy), args, videos)
 
 
-def export_onnx(policy: Policy, folder: Path) -> None:
+def export_onnx(policy: Policy, args: Args, folder: Path) -> None:
+    robot = ROBOTS[args.task]
+    parts = mirror_parts(robot)
+    layout = [{"name": name, "size": len(parts[name]), "meaning": PARTS[name][1]} for name in robot.layout.split()]
+    about = joystick.deployment(make_env(args, training=False))
+    about |= {"observation": layout, "gait_frequency": args.gait_frequency}
     seen = slice(2, 2 + policy.obs_size)
-    export.write_policy(policy, policy.normaliser.mean[seen], policy.normaliser.var[seen], folder)
+    export.write_policy(policy, policy.normaliser.mean[seen], policy.normaliser.var[seen], folder, {"robot": about})
 
 
 def load_policy(folder: str, args: Args) -> Policy:
@@ -458,7 +478,7 @@ def evaluate(args: Args) -> dict[str, float]:
     device = torch_setup.set_up(args, tf32=True)
     policy = load_policy(str(args.evaluate), args).to(device)
     if args.export_onnx:
-        export_onnx(policy, Path(str(args.evaluate)))
+        export_onnx(policy, args, Path(str(args.evaluate)))
     return score(policy, args, evaluation.videos(args)).summary()
 
 

@@ -1,6 +1,6 @@
-"""From a legged robot's MJCF file to a policy that follows a joystick, by PPO: Schulman et al. 2017, arxiv.org/abs/1707.06347
+"""From a legged robot's MJCF file to a joystick policy, by PPO: Schulman et al. 2017, arxiv.org/abs/1707.06347
 
-The whole task is here. Feet, legs, gains, the left-right mirror and the gait's scales are read from the file, and printed.
+The whole task is here. Feet, legs, gains, the mirror and the gait's scales are read from the file, and printed.
 The policy senses only what a real robot does, and gives targets for the joints' PD servos at 50 Hz.
 
     python cleanrl/ppo_own_robot.py --robot unitree_g1/scene_mjx.xml --preset fast --export-onnx    # for a CPU
@@ -62,6 +62,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
 
     hidden_sizes: list[flags.Width] = field(default_factory=lambda: [256, 128])  # of the actor, and of the critic
     initial_std: flags.Positive = 0.4  # of the exploration noise, in action scales
+    marching: flags.NonNegative = 1.0  # how high an untrained policy lifts each foot in its turn, in step heights
     learning_rate: flags.Positive = 1.5e-3  # Adam's step size
     final_lr_share: flags.NonNegative = 0.05  # the learning rate falls linearly to this share of itself
     gamma: flags.Fraction = 0.97  # discount factor
@@ -155,7 +156,7 @@ def sense_sizes(robot: Robot) -> dict[str, int]:
 
 
 def remember(memory: Tensor, command: Tensor, offsets: Tensor, tick: Tensor | float) -> Tensor:
-    """What the policy keeps between steps: the clock's phase, the seconds since the last command, and its last targets."""
+    """What the policy keeps between steps: the clock's phase, the seconds without a command, and its last targets."""
     phase = memory[:, :1] + tick
     is_idle = command.square().sum(1, keepdim=True) < 1e-4
     return torch.cat([phase - phase.floor(), is_idle * (memory[:, 1:2] + PERIOD).clamp(max=1), offsets], 1)
@@ -340,7 +341,7 @@ def make_envs(blueprint: Blueprint, args: Args, device: torch.device, training: 
     shown = not training and (args.capture_video or args.render)
     scene = blueprint.scene(device, args.substeps if training else None, bumps=0.1 * args.randomise, meshes=shown)
     task = Joystick(scene.robot, args, training)
-    files = {robots.KEPT: blueprint.packed()} if training and args.save_model and not args.resume else {}
+    files = {robots.KEPT: blueprint.packed} if training and args.save_model and not args.resume else {}
     return RobotEnvs(scene, task, args, training, sum(sense_sizes(scene.robot).values()), files), task
 
 
@@ -403,15 +404,19 @@ class Policy(nn.Module):
         self.mirror = robot.mirror is not None
         self.mirror_inputs = nn.Buffer(torch.block_diag(*of_senses, -torch.eye(2), matrices["joints"]))
         self.mirror_actions = nn.Buffer(matrices["joints"].clone())
+        turns = 2 * math.pi * robot.phases.cpu()
+        self.beats = nn.Buffer(torch.stack([turns.sin(), -turns.cos()]))  # from the clock to each foot's swing
+        self.lifting = nn.Buffer(args.marching * (robot.lifting / robot.scale).cpu())
         self.command_at = [name for name, size in sense_sizes(robot).items() for _ in range(size)].index("command")
 
     def mean(self, obs: Tensor) -> Tensor:
-        """Halfway between the actor's answer and the mirror image of its answer in a mirrored world."""
+        """Marching on the spot, plus the actor's answer, averaged with the image of its answer in a mirrored world."""
         seen = obs[:, : self.obs_size + self.state_size]
+        march = (seen[:, self.obs_size : self.obs_size + 2] @ self.beats).relu() @ self.lifting
         if not self.mirror:
-            return self.actor(self.normaliser(seen))
+            return march + self.actor(self.normaliser(seen))
         plain, mirrored = self.actor(self.normaliser(torch.stack([seen, seen @ self.mirror_inputs])))
-        return (plain + mirrored @ self.mirror_actions) / 2
+        return march + (plain + mirrored @ self.mirror_actions) / 2
 
     def targets(self, actions: Tensor) -> Tensor:
         home, scale, low, high = self.joints

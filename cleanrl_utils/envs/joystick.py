@@ -28,6 +28,20 @@ def require_listed(task: str, robots: Collection[str]) -> None:
     require(task in robots, f"--env-id {task} is not in the script's ROBOTS; {remedy}{task_kinds.whose(task)}")
 
 
+def deployment(env: Any) -> dict[str, Any]:
+    """For policy.onnx: the robot of one of Playground's envs, as `robots.Blueprint.deployment` gives a user's own."""
+    from cleanrl_utils.envs.mjcf import deployment, servos
+
+    model = env.mj_model
+    joints = model.actuator_trnid[:, 0].tolist()
+    home = np.array(env._init_q, float)  # only the task knows which keyframe it takes
+    return deployment.describe(model, home, joints, servos.of_file(model, joints)) | {
+        "driven_joints": len(joints),
+        "action_scale": env.config.action_scale,  # target = home + action_scale x action
+        "control_period": env.dt,
+    }
+
+
 class RewardTerms(VectorWrapper):
     """Adds `info["terms"]`: the task's reward terms by name, weighted, but before its time step and its clip at 0.
 

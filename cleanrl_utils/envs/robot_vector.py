@@ -147,7 +147,7 @@ def model_fields(model: Any, variation: Variation) -> Fields:
 
 def _physics(scene: Scene, count: int, varied: Fields, backend: str) -> Physics:
     if backend == "warp":
-        require_extra("--env-backend warp, which is the default on a GPU,", "warp", "warp", "mujoco.mjx")
+        require_extra("--env-backend warp, which is the default on a GPU,", "playground", "warp", "mujoco.mjx")
         from cleanrl_utils.envs.mjcf.on_warp import WarpPhysics
 
         return WarpPhysics(scene.model, count, scene.substeps, varied, scene.robot.home.device)

@@ -1,5 +1,6 @@
 """A legged robot from its MJCF file: `Blueprint` is what was read from it, and `Robot` is what a task computes with."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Mapping
@@ -85,6 +86,7 @@ class Robot:
     pose_weights: Tensor  # [joint]
     feet: Tensor  # [foot, 3], at home
     phases: Tensor  # [foot], where in the clock's cycle it is planted
+    lifting: Tensor  # [foot, joint], the change of angles that raises it by the step height
     has_ankle: Tensor  # [foot], 1 if its leg has the joints to keep it level
     mirror: Tensor | None  # [joint, joint], swaps left and right
 
@@ -223,28 +225,26 @@ class Blueprint:
         return "\n".join(lines)
 
     def deployment(self) -> dict[str, Any]:
-        """What a controller needs, in radians, metres and seconds. A missing limit is None."""
-        body, servos = self.anatomy, self.servos
+        """For policy.onnx. The driven joints come first."""
+        from cleanrl_utils.envs.mjcf import deployment
+        from cleanrl_utils.envs.mjcf.servos import Servos
+
+        body = self.anatomy
         order = [*self.places, *(i for i in range(len(body.actuated)) if i not in self.places)]
-        joints = np.array(body.actuated)[order]
-        passive = [joint for joint in body.scalar_joints if joint not in body.actuated]
-        angles = body.data.qpos[body.model.jnt_qposadr]
-        return {
-            "control_period": PERIOD,
-            "joint_names": body.names(joints.tolist()),
+        servos = Servos(*(column[order] for column in self.servos))
+        servos.low[: len(self.driven)] = self.low
+        servos.high[: len(self.driven)] = self.high
+        return deployment.describe(body.model, body.data.qpos, [body.actuated[i] for i in order], servos) | {
             "driven_joints": len(self.driven),
-            "home": angles[joints].tolist(),
-            "kp": servos.kp[order].tolist(),
-            "kd": servos.kd[order].tolist(),
-            "torque_limits": [x if math.isfinite(x) else None for x in servos.limit[order].tolist()],
-            "target_limits": [self.low.tolist(), self.high.tolist()],
-            "passive_home": dict(zip(body.names(passive), angles[passive].tolist(), strict=True)),
-            "base_home": body.data.qpos[body.base_qpos :][:7].tolist(),
+            "action_scale": None,  # the actions are the targets
+            "control_period": PERIOD,
             "gait_frequency": self.gait_frequency,
-            "model_sha256": hashlib.sha256(self.path.read_bytes()).hexdigest(),
+            "model_sha256": hashlib.sha256(self.packed).hexdigest(),
         }
 
+    @functools.cached_property
     def packed(self) -> bytes:
+        """What a run folder keeps."""
         from cleanrl_utils.envs.mjcf import files
 
         return files.packed(self.path)
@@ -280,6 +280,7 @@ class Blueprint:
         body = self.anatomy
         qpos = np.concatenate([body.data.joint(model.joint(i).name).qpos for i in range(model.njnt)])
         joints = [model.joint(name).id for name in self.joints]
+        places = body.model.jnt_qposadr[self.driven]
         free = model.body(body.model.body(body.base).name).jntadr[0]
         return Robot(
             height=body.height,
@@ -304,7 +305,8 @@ class Blueprint:
             pose_weights=floats(self.pose_weights),
             feet=floats([body.data.geom_xpos[foot.geoms].mean(0) for foot in body.feet]),
             phases=floats(self.phases),
-            has_ankle=floats([len(foot.joints) > 4 for foot in body.feet]),
+            lifting=floats([body.lifting(foot, self.step_height)[places] for foot in body.feet]),
+            has_ankle=floats([foot.has_ankle for foot in body.feet]),
             mirror=floats(self.mirror),
         )
 

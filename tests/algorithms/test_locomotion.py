@@ -1,5 +1,6 @@
 """ppo_locomotion.py: its reward, clock and mirror against values worked out by hand, and on the real robots."""
 
+import json
 import math
 from contextlib import closing
 
@@ -171,6 +172,13 @@ def test_a_run_logs_each_term_and_is_scored_on_the_stock_reward(tmp_path):
         action, state = session.run(None, {"observation": row[None], "state": state})
         np.testing.assert_allclose(action[0], act({"state": row}), atol=1e-5)
     assert state[0, 0] == pytest.approx(3 * 0.04)
+    robot = json.loads(session.get_modelmeta().custom_metadata_map["robot"])
+    assert robot["joint_names"][:4] == ["FR_hip_joint", "FR_thigh_joint", "FR_calf_joint", "FL_hip_joint"]
+    assert robot["home"][:3] == pytest.approx([0.1, 0.9, -1.8])
+    assert robot["torque_limits"][:3] == [23.7, 23.7, 35.55]
+    assert (robot["kp"], robot["kd"]) == ([35] * 12, [0.5] * 12)
+    assert (robot["action_scale"], robot["control_period"]) == (0.5, 0.02)
+    assert [part["size"] for part in robot["observation"]] == [3, 3, 3, 12, 12, 12, 3]
 
 
 def test_falls_are_counted():

@@ -1,5 +1,6 @@
 """The task of ppo_own_robot.py against values worked out by hand, and what its runs leave for a real robot."""
 
+import hashlib
 import importlib
 import json
 import math
@@ -235,7 +236,8 @@ def test_the_example_does_from_the_onnx_file_what_evaluation_does(name, flags, d
     folder = TINY.train(tmp_path, f"{flags} --export-onnx --eval-episodes 0 --learning-rate 0.01")
     envs, task = made(f"{flags} --num-eval-envs 1 --max-episode-steps 99", training=False)
     task.noise.zero_()
-    task.start = lambda count, state=at_home(task)[0]: state
+    home, _ = at_home(task)
+    task.start = lambda count: home
     envs.set_info("command", [0.5, 0.1, -0.3])
     obs, velocities = envs.reset(seed=0)[0], []
     player = evaluation.Player(script.load_policy(str(folder), TINY.args(flags)))
@@ -250,6 +252,7 @@ def test_the_example_does_from_the_onnx_file_what_evaluation_does(name, flags, d
     metadata = onnxruntime.InferenceSession(folder / "policy.onnx").get_modelmeta().custom_metadata_map
     about = json.loads(metadata["robot"])
     assert about["control_period"] == 0.02
+    assert about["model_sha256"] == hashlib.sha256((folder / robots.KEPT).read_bytes()).hexdigest()
     assert [part["name"] for part in about["observation"]] == list(script.SENSES)
 
 

@@ -10,6 +10,7 @@ from helpers import ROOT, Launcher, evaluate, read_json
 from cleanrl import ppo_locomotion as locomotion
 from cleanrl_utils import evaluation
 from cleanrl_utils.envs import joystick, playground_vector
+from cleanrl_utils.envs.mjcf import files
 
 pytestmark = pytest.mark.slow
 UP, LEFT, SPACE = 265, 263, 32  # GLFW's codes
@@ -45,6 +46,6 @@ def test_it_follows_the_keys(walker):
 @pytest.mark.parametrize("command", [(1, 0, 0), (-0.5, 0, 0), (0, 0, 0.8)])
 def test_its_onnx_file_drives_the_robot_in_plain_mujoco(walker, command, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    driver = importlib.import_module("drive_go1")
-    outcome = driver.main(driver.Args(walker / "policy.onnx", command))
-    assert outcome["upright"] and outcome["velocity"] == pytest.approx(command, abs=0.2)
+    driver = importlib.import_module("drive_robot")
+    outcome = driver.drive(str(walker / "policy.onnx"), str(files.locate("unitree_go1/scene.xml")), command)
+    assert outcome == {"velocity": pytest.approx(command, abs=0.2), "fell": False}

@@ -149,7 +149,7 @@ def test_the_task_knows_the_height_of_uneven_ground():
 
 
 def test_the_packed_file_is_the_same_robot(tmp_path):
-    (tmp_path / "robot.mjz").write_bytes(read("two").packed())
+    (tmp_path / "robot.mjz").write_bytes(read("two").packed)
     again = Blueprint(tmp_path / "robot.mjz", Corrections())
     assert again.deployment() | {"model_sha256": 0} == read("two").deployment() | {"model_sha256": 0}
 

@@ -1,5 +1,6 @@
 """What a model says of its robot: the base, the home pose, the feet, the legs, and which joints mirror each other."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,11 @@ class Foot(NamedTuple):
     geoms: list[int]  # those of its sole
     joints: list[int]  # the actuated ones, from the base down
     place: np.ndarray  # the middle of those geoms at home, in the base's frame
+
+    @property
+    def has_ankle(self) -> bool:
+        """Whether its leg has the joints to keep it level."""
+        return len(self.joints) > 4
 
 
 class Mirror(NamedTuple):
@@ -149,7 +155,7 @@ class Anatomy:
         return (ahead.sum(1) + is_right) % 2 / 2
 
     def pose_weights(self, driven: Sequence[int]) -> np.ndarray:
-        """In each leg, the two joints that swing and lift the foot are nearly free, and the one that spreads it half so."""
+        """In each leg, the two joints that swing and lift the foot are nearly free, and the spreading one half so."""
         weights = dict.fromkeys(driven, 50.0) | dict.fromkeys(self.legs, 5.0)
         for foot in self.feet:
             axes = self.data.xaxis[foot.joints] @ self.frame
@@ -160,6 +166,23 @@ class Anatomy:
             if len(order) > 2:
                 weights[foot.joints[max(order[2:], key=lambda i: abs(moves[i, 1]))]] = 1.0
         return np.array([weights[joint] for joint in driven])
+
+    def lifting(self, foot: Foot, height: float) -> np.ndarray:
+        """The change in qpos that raises a foot straight up, as nearly as its leg can, and level if it has an ankle."""
+        model, data = self.model, copy.copy(self.data)
+        places, speeds = model.jnt_qposadr[foot.joints], model.jnt_dofadr[foot.joints]
+        limits = np.where(model.jnt_limited[foot.joints], model.jnt_range[foot.joints].T, [[-np.inf], [np.inf]])
+        goal = data.geom_xpos[foot.geoms].mean(0) + np.array([0, 0, height])
+        jacobian = np.zeros((6, model.nv))
+        for _ in range(50):  # damped least squares, with lengths in the robot's heights
+            sole = data.geom_xpos[foot.geoms].mean(0)
+            mujoco.mj_jac(model, data, jacobian[:3], jacobian[3:], sole, foot.body)
+            rows = np.vstack([jacobian[:3, speeds] / self.height, foot.has_ankle * jacobian[3:, speeds]])
+            step = np.linalg.solve(rows.T @ rows + 0.02 * np.eye(len(places)), rows[:3].T @ (goal - sole) / self.height)
+            data.qpos[places] = (data.qpos[places] + step).clip(*limits)
+            mujoco.mj_kinematics(model, data)
+            mujoco.mj_comPos(model, data)
+        return data.qpos - self.data.qpos
 
     def mirror(self, driven: Sequence[int]) -> Mirror | None:
         """By the joints' places and axes at home, since names do not give the signs. None for a lopsided robot."""

@@ -30,7 +30,7 @@ def require_found(name: str) -> Path:
 
 
 def read(path: Path, meshes: bool) -> mujoco.MjSpec:
-    """With one floor, named FLOOR, and a name for each body and geom. Without `meshes`, only those that collide stay."""
+    """With one floor, named FLOOR, and a name for each body and geom. Without `meshes`, only colliding ones stay."""
     try:
         spec = mujoco.MjSpec.from_file(str(path))
         if not meshes:

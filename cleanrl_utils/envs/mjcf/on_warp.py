@@ -13,7 +13,9 @@ wp.config.log_level = max(wp.config.log_level, wp.LOG_WARNING)  # or it prints a
 
 _Full = mujoco_warp.OverflowType
 _NO_ROOM = _Full.NEFC | _Full.NJMAX_NNZ | _Full.BROADPHASE | _Full.NARROWPHASE | _Full.CCD | _Full.HFIELD
-_FAILED = int(_NO_ROOM | _Full.BADQACC)  # a step that lost a contact is no more to be learnt from than one that diverged
+_FAILED = int(
+    _NO_ROOM | _Full.BADQACC
+)  # a step that lost a contact is no more to be learnt from than one that diverged
 _ON_A_PLANE = {int(mujoco.mjtGeom.mjGEOM_SPHERE): 1, int(mujoco.mjtGeom.mjGEOM_CAPSULE): 2}  # contacts; others have 4
 
 

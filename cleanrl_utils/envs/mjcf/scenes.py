@@ -1,4 +1,4 @@
-"""The models that are simulated: the whole robot as its file has it, and a light one that steps several times as fast."""
+"""What is simulated: the whole robot as its file has it, and a light one that steps several times as fast."""
 
 from collections.abc import Sequence
 
@@ -80,7 +80,6 @@ def lighten(spec: mujoco.MjSpec, anatomy: Anatomy, driven: Sequence[int]) -> Non
     option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
     option.solver = mujoco.mjtSolver.mjSOL_NEWTON
     option.cone = mujoco.mjtCone.mjCONE_PYRAMIDAL
-    option.impratio = 1
     option.iterations = 20  # it mostly needs three, but a step that is cut short can throw the robot into the air
     option.ls_iterations = 20
     option.noslip_iterations = 0

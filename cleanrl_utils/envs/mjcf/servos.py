@@ -1,6 +1,6 @@
 """A PD servo for each actuated joint, whether the file has a position actuator there or a torque motor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import mujoco
@@ -50,11 +50,17 @@ def _own(model: mujoco.MjModel, joint: int) -> tuple[float, ...]:
     return 0, damping, min(limits), -np.inf, np.inf
 
 
+def of_file(model: mujoco.MjModel, joints: Sequence[int]) -> Servos:
+    """As they are, with nothing inferred."""
+    kp, kd, limit, low, high = np.array([_own(model, joint) for joint in joints]).T
+    return Servos(kp, kd, limit, low, high, np.zeros(len(joints), bool))
+
+
 def read(anatomy: Anatomy, given_kp: Mapping[str, Any], given_kd: Mapping[str, Any]) -> Servos:
     """The file's gains where it has them and they can bear the robot. Elsewhere, a radian gives the full torque."""
     model, joints = anatomy.model, anatomy.actuated
     names = anatomy.names(joints)
-    kp, kd, limit, low, high = np.array([_own(model, joint) for joint in joints]).T
+    kp, kd, limit, low, high, _ = of_file(model, joints)
     in_leg = np.isin(joints, anatomy.legs)
     too_weak = (in_leg & (kp > 0) & (kp < _WEAKEST * load(anatomy))).any()
     inferred = (kp == 0) | (in_leg & too_weak)
