@@ -1,6 +1,5 @@
 """A legged robot from its MJCF file: `Blueprint` is what was read from it, and `Robot` is what a task computes with."""
 
-import functools
 import hashlib
 import math
 from collections.abc import Mapping
@@ -155,7 +154,8 @@ class Blueprint:
         from cleanrl_utils.envs.mjcf.anatomy import Anatomy, corrected, matching
 
         self.path = path
-        self.spec = files.read(path, meshes=False)
+        self.packed = files.packed(path)  # for a run folder. Packing rounds numbers, so a new run uses this form too
+        self.spec = files.read(path, self.packed)
         model = self.spec.compile()
         self.anatomy = body = Anatomy(model, given.keyframe, given.home, _words(given.feet))
         self.servos = servos.read(body, given.kp, given.kd)
@@ -242,13 +242,6 @@ class Blueprint:
             "model_sha256": hashlib.sha256(self.packed).hexdigest(),
         }
 
-    @functools.cached_property
-    def packed(self) -> bytes:
-        """What a run folder keeps."""
-        from cleanrl_utils.envs.mjcf import files
-
-        return files.packed(self.path)
-
     def scene(self, device: torch.device, substeps: int | None, bumps: float = 0, meshes: bool = False) -> Scene:
         """The light model with so many `substeps`, or else the whole one at its own time step.
 
@@ -257,7 +250,7 @@ class Blueprint:
         from cleanrl_utils.envs.mjcf import files, scenes
 
         body = self.anatomy
-        spec = files.read(self.path, meshes=True) if meshes else self.spec.copy()
+        spec = files.read(self.path, self.packed, meshes=True) if meshes else self.spec.copy()
         scenes.equip(spec, body, self.servos, self.driven)
         if meshes:
             scenes.add_camera(spec, body)
@@ -320,7 +313,8 @@ def legs(args: object, given: Corrections) -> int | None:
     settings = Settings.of(args)
     machine.choose_gl(settings.films, settings.render)
 
-    from cleanrl_utils.envs.mjcf import files
+    from cleanrl_utils.envs.mjcf import anatomy, files
 
-    path = files.locate(settings.env_id)
-    return len(Blueprint(path, given).feet) if path else None
+    if path := files.locate(settings.env_id):
+        return len(anatomy.Anatomy(files.read(path).compile(), given.keyframe, given.home, _words(given.feet)).feet)
+    return None

@@ -23,6 +23,10 @@ TWO = f"--robot {ROBOTS}/two.xml"
 UP, LEFT = 265, 263  # GLFW's codes
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def made(flags="", training=True):
     args = TINY.args(f"--no-save-model {flags}")
     blueprint = robots.Blueprint(robots.source(args), args.corrections)
@@ -187,6 +191,18 @@ def test_the_policy_is_symmetric_and_remembers_what_the_task_does():
     torch.testing.assert_close(policy.mean(seen @ policy.mirror_inputs), policy.mean(seen) @ policy.mirror_actions)
 
 
+def test_an_untrained_policy_lifts_each_foot_in_its_turn_and_stands_at_rest():
+    envs, task = made(TWO)
+    robot = task.robot
+    policy = script.Policy(robot, Sizes.of(envs), TINY.args())
+    torch.nn.init.zeros_(policy.actor[-1].weight)
+    torch.nn.init.zeros_(policy.actor[-1].bias)
+    memory = torch.zeros(4, policy.state_size)
+    memory[:, :2] = torch.tensor([[0.5, 0], [0, 0], [0.25, 0], [0.5, 1]])  # phase, and seconds without a command
+    targets, _ = policy(torch.zeros(4, policy.obs_size), memory)
+    torch.testing.assert_close(targets - robot.home, torch.cat([robot.lifting, 0 * robot.lifting]))
+
+
 def test_the_keys_steer():
     envs, task = made(training=False)
     steered = joystick.Steered(envs, (0, 0, 0), window=False)
@@ -230,7 +246,7 @@ def test_evaluation_can_randomise_or_take_another_file(tmp_path):
         evaluate(script, folder, TWO)
 
 
-@pytest.mark.parametrize(("name", "flags"), [("two", ""), ("four", ""), ("six", "--home all=0")])
+@pytest.mark.parametrize(("name", "flags"), [("two", ""), slow("four", ""), slow("six", "--home all=0")])
 def test_the_example_does_from_the_onnx_file_what_evaluation_does(name, flags, driver, tmp_path):
     flags = f"--robot {ROBOTS}/{name}.xml {flags}"
     folder = TINY.train(tmp_path, f"{flags} --export-onnx --eval-episodes 0 --learning-rate 0.01")
@@ -256,6 +272,7 @@ def test_the_example_does_from_the_onnx_file_what_evaluation_does(name, flags, d
     assert [part["name"] for part in about["observation"]] == list(script.SENSES)
 
 
+@pytest.mark.slow
 def test_a_video_shows_a_robot_whose_file_has_no_floor_light_or_camera(tmp_path):
     import imageio.v3 as imageio
 

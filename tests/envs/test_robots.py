@@ -151,7 +151,7 @@ def test_the_task_knows_the_height_of_uneven_ground():
 def test_the_packed_file_is_the_same_robot(tmp_path):
     (tmp_path / "robot.mjz").write_bytes(read("two").packed)
     again = Blueprint(tmp_path / "robot.mjz", Corrections())
-    assert again.deployment() | {"model_sha256": 0} == read("two").deployment() | {"model_sha256": 0}
+    assert again.deployment() == read("two").deployment()
 
 
 @pytest.mark.parametrize(
@@ -178,12 +178,25 @@ def test_what_cannot_be_inferred_is_asked_for(name, pairs, given, message, tmp_p
         edited(name, tmp_path, *pairs, **given)
 
 
+def test_a_lifted_foot_rises_by_the_step_height_and_stays_level():
+    scene = read("two").scene(CPU, 2)
+    robot = scene.robot
+    data = posed(scene)
+    data.qpos[robot.in_qpos] += robot.lifting[0].numpy()
+    mujoco.mj_forward(scene.model, data)
+    feet, _ = robot.readings(torch.tensor(data.sensordata[None]).float())
+    rises = torch.tensor([[0, 0, robot.step_height], [0, 0, 0]])
+    torch.testing.assert_close(feet.position[0] - robot.feet, rises, atol=0.002, rtol=0)
+    assert feet.up[0, 0, 2] > 0.999
+
+
 def test_feet_that_are_off_the_floor_at_home_can_be_named():
     raised = {"home": {"fl_knee": -2.2}}
     assert len(read("four", **raised).feet) == 3
     assert len(read("four", feet="shin", **raised).feet) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "feet", "driven", "light_nv"),
     [

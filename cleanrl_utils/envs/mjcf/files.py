@@ -1,7 +1,11 @@
 """Finding a robot's MJCF file, reading it onto a floor, and packing it for a run folder."""
 
 import importlib.util
+import io
 import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import mujoco
@@ -29,15 +33,24 @@ def require_found(name: str) -> Path:
     return path
 
 
-def read(path: Path, meshes: bool) -> mujoco.MjSpec:
-    """With one floor, named FLOOR, and a name for each body and geom. Without `meshes`, only colliding ones stay."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        spec = mujoco.MjSpec.from_file(str(path))
+        yield
+    except (ValueError, zipfile.BadZipFile) as error:
+        raise UserError(f"--robot: MuJoCo cannot read {path} ({' '.join(str(error).split())[:300]})") from None
+
+
+def read(path: Path, archive: bytes | None = None, meshes: bool = False) -> mujoco.MjSpec:
+    """The file, or its `packed` form, with one floor, named FLOOR, and a name for each body and geom.
+
+    Without `meshes`, only those that collide stay.
+    """
+    with _reading(path):
+        spec = mujoco.MjSpec.from_zip(io.BytesIO(archive)) if archive else mujoco.MjSpec.from_file(str(path))
         if not meshes:
             spec.discard_visual()
         model = spec.compile()
-    except ValueError as error:
-        raise UserError(f"--robot: MuJoCo cannot read {path} ({' '.join(str(error).split())[:300]})") from None
     for kind, elements in {"body": spec.bodies, "geom": spec.geoms, "joint": spec.joints}.items():
         for element in elements:
             element.name = element.name or f"{kind} {element.id}"
@@ -80,8 +93,8 @@ def packed(path: Path) -> bytes:
     """One archive of the file, what it includes and its assets, which MuJoCo reads as an .mjz file."""
     if path.suffix == ".mjz":
         return path.read_bytes()
-    spec = mujoco.MjSpec.from_file(str(path))
-    with tempfile.TemporaryDirectory() as folder:
+    with _reading(path), tempfile.TemporaryDirectory() as folder:
+        spec = mujoco.MjSpec.from_file(str(path))
         archive = Path(folder, "robot.mjz")
         spec.encode(str(archive), spec.compile())
         return archive.read_bytes()
