@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 
-def drive(policy: str, scene: str, command: list[float], seconds: float = 10) -> dict[str, object]:
+def drive(policy: str, scene: str, command: list[float], seconds: float = 10) -> dict:
     session = onnxruntime.InferenceSession(policy)
     robot = json.loads(session.get_modelmeta().custom_metadata_map["robot"])
     spec = mujoco.MjSpec.from_file(scene)
@@ -45,7 +45,9 @@ def drive(policy: str, scene: str, command: list[float], seconds: float = 10) ->
         fell |= bool(frame[8] < 0.5 or base.qpos[2] < robot["base_home"][2] / 2)
         while data.time + model.opt.timestep / 2 < (step + 1) * robot["control_period"]:
             mujoco.mj_step(model, data)
-    return {"velocity": np.mean(velocities[len(velocities) // 5 :], 0).round(3).tolist(), "fell": fell}
+    mean = np.mean(velocities[len(velocities) // 5 :], 0).round(3).tolist()
+    tracking = np.exp(-np.square(np.subtract(velocities, command)[:, :2]).sum(1) / 0.25).mean()
+    return {"velocity": mean, "tracking": round(float(tracking), 3), "fell": fell}
 
 
 if __name__ == "__main__":

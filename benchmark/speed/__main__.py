@@ -8,6 +8,7 @@ python -m benchmark.speed --algorithm atari             # PPO on Atari beside St
 python -m benchmark.speed --algorithm ppo_playground    # both PPO scripts for Playground beside Brax
 python -m benchmark.speed --algorithm native            # Playground on C MuJoCo beside Brax and the release
 python -m benchmark.speed --algorithm engines           # its smallest tasks on C MuJoCo and on MJX
+python -m benchmark.speed --algorithm robots            # ppo_own_robot.py's task on top of its physics
 python -m benchmark.speed --algorithm fasttd3           # FastTD3 compiled and eager, on a GPU if there is one
 python -m benchmark.speed --algorithm playground --env-id Go1JoystickFlatTerrain    # the cost of fresh starts
 python -m benchmark.speed --algorithm products          # the peak: matrix products by each library
@@ -37,6 +38,7 @@ BENCHMARKS = {  # module, function, default task
     "ppo_playground": ("playground", "main", "CartpoleBalance"),
     "native": ("native", "main", ""),
     "engines": ("native", "engines", ""),
+    "robots": ("robots", "main", ""),
     "fasttd3": ("fasttd3", "learner_speed", "CheetahRun"),
     "playground": ("fasttd3", "wrapper_speed", "CheetahRun"),
     "products": ("measuring", "product_speed", ""),

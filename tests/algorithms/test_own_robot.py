@@ -290,4 +290,5 @@ def test_six_legs_learn_to_walk_and_stand_in_plain_mujoco(driver, tmp_path):
     assert read_json(folder / "result.json")["eval_tracking_share"] > 0.8
     for command in ([0.4, 0, 0], [0, -0.2, 0], [0, 0, 0.8], [0, 0, 0]):
         outcome = driver.drive(str(folder / "policy.onnx"), f"{ROBOTS}/six.xml", command)
-        assert outcome == {"velocity": pytest.approx(command, rel=0.25, abs=0.07), "fell": False}
+        assert not outcome["fell"]
+        assert outcome["velocity"] == pytest.approx(command, rel=0.25, abs=0.07)

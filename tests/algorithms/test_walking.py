@@ -48,4 +48,5 @@ def test_its_onnx_file_drives_the_robot_in_plain_mujoco(walker, command, monkeyp
     monkeypatch.syspath_prepend(ROOT / "examples")
     driver = importlib.import_module("drive_robot")
     outcome = driver.drive(str(walker / "policy.onnx"), str(files.locate("unitree_go1/scene.xml")), command)
-    assert outcome == {"velocity": pytest.approx(command, abs=0.2), "fell": False}
+    assert not outcome["fell"]
+    assert outcome["velocity"] == pytest.approx(command, abs=0.2)

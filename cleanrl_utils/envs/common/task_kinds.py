@@ -50,6 +50,8 @@ def _of_id(env_id: str, may_make: bool) -> str | None:
     for kind, starts in suites.items():
         if env_id.startswith(starts):
             return kind
+    if env_id.endswith((".xml", ".mjz")):
+        return "robot"
     if _PLAYGROUND.fullmatch(env_id):
         return "playground"
     if _is_atari(env_id):

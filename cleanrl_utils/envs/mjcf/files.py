@@ -28,7 +28,8 @@ def locate(name: str) -> Path | None:
 
 def require_found(name: str) -> Path:
     path = locate(name)
-    require(path, f"--robot (or --env-id) {name} is not a file; give the path of an MJCF{task_kinds.whose(name)}")
+    others = task_kinds.whose(name, but="robot")
+    require(path, f"--robot (or --env-id) {name} is not a file; give the path of an MJCF{others}")
     assert path
     return path
 
