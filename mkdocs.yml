@@ -41,6 +41,7 @@ nav:
       - FastTD3 beyond Playground: fasttd3_simulators.md
       - PPO and SAC on Playground: playground.md
       - Playground's tasks: playground_tasks.md
+      - Your own robot: own_robot.md
       - Legged robots: locomotion.md
       - PPO for discrete actions: discrete.md
       - DQN and PQN: dqn.md
