@@ -50,7 +50,7 @@ def _children_seconds() -> float:
 def train(name: str, seed: int, place: Path) -> None:
     """It leaves one finished run in `place`, and its cost in cost.csv."""
     file, flags, _ = CASES[name]
-    flags = f"--robot {file} {flags} --preset fast --no-cuda --seed {seed} --eval-episodes 200 --num-eval-envs 200"
+    flags = f"--robot {file} {flags} --preset fast --no-cuda --seed {seed} --eval-episodes 100 --num-eval-envs 100"
     before = _children_seconds()
     command = [sys.executable, script.__file__, *flags.split(), "--runs-dir", str(place)]
     require(subprocess.call(command, env=os.environ | {"OMP_NUM_THREADS": "1"}) == 0, f"{name} failed on seed {seed}")

@@ -86,6 +86,7 @@ class Robot:
     feet: Tensor  # [foot, 3], at home
     phases: Tensor  # [foot], where in the clock's cycle it is planted
     lifting: Tensor  # [foot, joint], the change of angles that raises it by the step height
+    turning: Tensor  # [foot, joint], the change for each radian that it turns about the base
     has_ankle: Tensor  # [foot], 1 if its leg has the joints to keep it level
     mirror: Tensor | None  # [joint, joint], swaps left and right
 
@@ -169,19 +170,19 @@ class Blueprint:
         self.limits = np.where(model.jnt_limited[self.driven], model.jnt_range[self.driven].T, [[-1e3], [1e3]])
 
         # A soft servo needs a far target for the same torque.
-        scale = (0.3 + 0.25 * servos.load(body) / self.servos.kp[self.places]).clip(max=0.6)
+        scale = (0.25 + 0.05 * servos.load(body) / self.servos.kp[self.places]).clip(max=0.6)
         scale = np.minimum(scale, np.ptp(self.limits, axis=0) / 2)
         self.scale = corrected(scale, self.joints, given.action_scale, "--action-scale")
         require((self.scale > 0).all(), "--action-scale must be above 0")
-        self.low = np.maximum(self.home - 3 * self.scale, self.servos.low[self.places])
-        self.high = np.minimum(self.home + 3 * self.scale, self.servos.high[self.places])
+        self.low = np.maximum(self.home - 4 * self.scale, self.servos.low[self.places])
+        self.high = np.minimum(self.home + 4 * self.scale, self.servos.high[self.places])
         for name, home, low, high in zip(self.joints, self.home, *self.limits, strict=True):
             require(low - 0.01 <= home <= high + 0.01, f"{name} is outside its range at home; correct it with --home")
         self.pose_weights = corrected(body.pose_weights(self.driven), self.joints, given.pose_weights, "--pose-weights")
         self.phases = corrected(body.phases(), self.feet, given.phases, "--phases") % 1
         self.mirror, self.unmirrored = self._mirror(given.mirror)
         self.top_speed = given.top_speed or min(1, (2 if len(self.feet) == 2 else 3.5) * body.height)
-        self.gait_frequency = given.gait_frequency or 0.36 * math.sqrt(9.81 / body.height)
+        self.gait_frequency = given.gait_frequency or 0.42 * math.sqrt(9.81 / body.height)
         self.step_height = given.step_height or min(0.09 * math.sqrt(body.height), 0.25 * body.height)
 
     def _mirror(self, wanted: bool) -> tuple[np.ndarray | None, str]:
@@ -274,6 +275,7 @@ class Blueprint:
         qpos = np.concatenate([body.data.joint(model.joint(i).name).qpos for i in range(model.njnt)])
         joints = [model.joint(name).id for name in self.joints]
         places = body.model.jnt_qposadr[self.driven]
+        turned = [(body.moving(foot, turn=0.05), body.moving(foot, turn=-0.05)) for foot in body.feet]
         free = model.body(body.model.body(body.base).name).jntadr[0]
         return Robot(
             height=body.height,
@@ -298,7 +300,8 @@ class Blueprint:
             pose_weights=floats(self.pose_weights),
             feet=floats([body.data.geom_xpos[foot.geoms].mean(0) for foot in body.feet]),
             phases=floats(self.phases),
-            lifting=floats([body.lifting(foot, self.step_height)[places] for foot in body.feet]),
+            lifting=floats([body.moving(foot, rise=self.step_height)[places] for foot in body.feet]),
+            turning=floats([(left - right)[places] / 0.1 for left, right in turned]),
             has_ankle=floats([foot.has_ankle for foot in body.feet]),
             mirror=floats(self.mirror),
         )

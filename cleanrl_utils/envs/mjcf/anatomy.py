@@ -167,19 +167,25 @@ class Anatomy:
                 weights[foot.joints[max(order[2:], key=lambda i: abs(moves[i, 1]))]] = 1.0
         return np.array([weights[joint] for joint in driven])
 
-    def lifting(self, foot: Foot, height: float) -> np.ndarray:
-        """The change in qpos that raises a foot straight up, as nearly as its leg can, and level if it has an ankle."""
+    def moving(self, foot: Foot, rise: float = 0, turn: float = 0) -> np.ndarray:
+        """The change in qpos that raises a foot and turns it about the base, as nearly as its leg can."""
         model, data = self.model, copy.copy(self.data)
         places, speeds = model.jnt_qposadr[foot.joints], model.jnt_dofadr[foot.joints]
         limits = np.where(model.jnt_limited[foot.joints], model.jnt_range[foot.joints].T, [[-np.inf], [np.inf]])
-        goal = data.geom_xpos[foot.geoms].mean(0) + np.array([0, 0, height])
+        spin = np.array([0.0, 0, turn])  # what is still to do
+        start = data.geom_xpos[foot.geoms].mean(0)
+        goal = start + np.cross(spin, start) + np.array([0, 0, rise])
+        weights = np.repeat([1 / self.height, foot.has_ankle], 3)
         jacobian = np.zeros((6, model.nv))
-        for _ in range(50):  # damped least squares, with lengths in the robot's heights
+        for _ in range(50):  # damped least squares
             sole = data.geom_xpos[foot.geoms].mean(0)
             mujoco.mj_jac(model, data, jacobian[:3], jacobian[3:], sole, foot.body)
-            rows = np.vstack([jacobian[:3, speeds] / self.height, foot.has_ankle * jacobian[3:, speeds]])
-            step = np.linalg.solve(rows.T @ rows + 0.02 * np.eye(len(places)), rows[:3].T @ (goal - sole) / self.height)
-            data.qpos[places] = (data.qpos[places] + step).clip(*limits)
+            rows = weights[:, None] * jacobian[:, speeds]
+            errors = weights * np.concatenate([goal - sole, spin])
+            step = np.linalg.solve(rows.T @ rows + 0.02 * np.eye(len(places)), rows.T @ errors)
+            step = step.clip(*(limits - data.qpos[places]))
+            data.qpos[places] += step
+            spin -= jacobian[3:, speeds] @ step
             mujoco.mj_kinematics(model, data)
             mujoco.mj_comPos(model, data)
         return data.qpos - self.data.qpos
