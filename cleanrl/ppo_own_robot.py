@@ -42,7 +42,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     num_envs: flags.EnvCount = 4096  # envs stepped side by side
     num_steps: flags.Count = 24  # steps per env in each iteration
     weights: flags.Keywords = field(default_factory=dict)  # changes to WEIGHTS, as in tilt=-4 gait=[5,2]
-    ramp_start: flags.Share = 0.15  # the share of the run at which the ramp begins...
+    ramp_start: flags.Share = 0.2  # the share of the run at which the ramp begins...
     ramp_end: flags.Fraction = 0.5  # ...and ends
 
     # Corrections to what is printed at the start. In NAME=NUMBER, the name can be part of several, or "all".
@@ -52,7 +52,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     drive: str = ""  # joints to drive besides the legs, between commas; the rest are held at home
     kp: flags.Keywords = field(default_factory=dict)  # the servos' stiffness...
     kd: flags.Keywords = field(default_factory=dict)  # ...and damping, with the joint's own
-    action_scale: flags.Keywords = field(default_factory=dict)  # radians; a target stays within four of these of home
+    action_scale: flags.Keywords = field(default_factory=dict)  # radians; a target stays within three of these of home
     pose_weights: flags.Keywords = field(default_factory=dict)  # what it costs each joint to leave home
     phases: flags.Keywords = field(default_factory=dict)  # each foot's place in the gait's cycle, from 0 to 1
     mirror: bool = True  # make the policy left-right symmetric, if the robot is
@@ -61,12 +61,12 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     step_height: flags.Positive | None = None  # metres
 
     hidden_sizes: list[flags.Width] = field(default_factory=lambda: [256, 128])  # of the actor, and of the critic
-    initial_std: flags.Positive = 0.35  # of the exploration noise, in action scales
+    initial_std: flags.Positive = 0.4  # of the exploration noise, in action scales
     marching: flags.NonNegative = 1.0  # factor on the steps and turns that the policy makes before it has learnt
     learning_rate: flags.Positive = 1e-3  # Adam's step size
     final_lr_share: flags.NonNegative = 0.05  # the learning rate falls linearly to this share of itself
-    gamma: flags.Fraction = 0.98  # discount factor
-    gae_lambda: flags.Fraction = 0.92  # trace decay of generalised advantage estimation
+    gamma: flags.Fraction = 0.97  # discount factor
+    gae_lambda: flags.Fraction = 0.95  # trace decay of generalised advantage estimation
     num_minibatches: flags.Count = 8  # minibatches per epoch
     update_epochs: flags.Count = 4  # passes over each batch
     clip_coef: flags.Positive = 0.2  # how far the probability ratio may move before clipping
@@ -110,16 +110,16 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
 # The task
 
 WEIGHTS: dict[str, float | tuple[float, float]] = {  # per second; a pair is the weight before the ramp and after it
-    "tracking": (6, 10),
-    "turning": 3,
-    "pace": (2, 5),
-    "gait": (5, 4),
+    "tracking": (3, 10),
+    "turning": (1.5, 3),
+    "pace": (1, 5),
+    "gait": 5,
     "alive": 3,
-    "fall": -200,
+    "fall": (-100, -200),
     "tilt": (-1, -8),
     "wobble": (-0.2, -1.7),
     "height": (-1, -8),
-    "action_rate": (-0.02, -0.1),
+    "action_rate": (-0.02, -0.15),
     "pose": (-0.02, -0.2),
     "limits": (-0.1, -1),
     "slip": (-0.1, -1),
@@ -230,7 +230,8 @@ class Joystick:
         )
 
     def commands(self, count: int) -> Tensor:
-        return self.top * self.uniform(-1, 1, count, 3) * (self.uniform(0, 1, count, 1) > 0.2)
+        """Zero commands come with the ramp: a beginner would learn only to stand."""
+        return self.top * self.uniform(-1, 1, count, 3) * (self.uniform(0, 1, count, 1) > 0.2 * self.ramp)
 
     def start(self, count: int) -> State:
         robot, joints = self.robot, len(self.robot.home)
@@ -667,16 +668,15 @@ def evaluate(args: Args) -> dict[str, float]:
 
 FAST: cli.Table = {
     "*": {
-        "total_timesteps": 3_000_000,
+        "total_timesteps": 2_500_000,
         "checkpoint_interval": 1_000_000,
-        "learning_rate": 8e-4,
         "num_envs": 192,
         "num_steps": 16,
         "num_minibatches": 4,
         "hidden_sizes": [128, 128],
     },
 }
-LONGER = {"two legs": 2, "--randomise": 2}  # factors on --total-timesteps
+LONGER = {"two legs": 3, "--randomise": 2}  # factors on --total-timesteps
 
 
 def presets(args: Args) -> cli.Presets:

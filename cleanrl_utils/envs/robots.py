@@ -170,12 +170,12 @@ class Blueprint:
         self.limits = np.where(model.jnt_limited[self.driven], model.jnt_range[self.driven].T, [[-1e3], [1e3]])
 
         # A soft servo needs a far target for the same torque.
-        scale = (0.25 + 0.05 * servos.load(body) / self.servos.kp[self.places]).clip(max=0.6)
+        scale = (0.3 + 0.25 * servos.load(body) / self.servos.kp[self.places]).clip(max=0.6)
         scale = np.minimum(scale, np.ptp(self.limits, axis=0) / 2)
         self.scale = corrected(scale, self.joints, given.action_scale, "--action-scale")
         require((self.scale > 0).all(), "--action-scale must be above 0")
-        self.low = np.maximum(self.home - 4 * self.scale, self.servos.low[self.places])
-        self.high = np.minimum(self.home + 4 * self.scale, self.servos.high[self.places])
+        self.low = np.maximum(self.home - 3 * self.scale, self.servos.low[self.places])
+        self.high = np.minimum(self.home + 3 * self.scale, self.servos.high[self.places])
         for name, home, low, high in zip(self.joints, self.home, *self.limits, strict=True):
             require(low - 0.01 <= home <= high + 0.01, f"{name} is outside its range at home; correct it with --home")
         self.pose_weights = corrected(body.pose_weights(self.driven), self.joints, given.pose_weights, "--pose-weights")
