@@ -68,7 +68,7 @@ def test_speeds_are_in_the_bases_frame():
     state["qvel"][0, :6] = torch.tensor([0, 0.5, 0, 2, 0, 0])
     terms = unweighted(task, state, feet)
     assert terms["tracking"] == pytest.approx(math.exp(-1))
-    assert terms["turning"] == pytest.approx(math.exp(-1))
+    assert terms["turning"] == pytest.approx(0.5)
     assert terms["pace"] == pytest.approx((2 * math.exp(-0.5 / 0.3) + 1) / 3)
     assert terms["wobble"] == pytest.approx(4 * task.robot.height**2)
 
@@ -201,6 +201,10 @@ def test_an_untrained_policy_lifts_each_foot_in_its_turn_and_stands_at_rest():
     memory[:, :2] = torch.tensor([[0.5, 0], [0, 0], [0.25, 0], [0.5, 1]])  # phase, and seconds without a command
     targets, _ = policy(torch.zeros(4, policy.obs_size), memory)
     torch.testing.assert_close(targets - robot.home, torch.cat([robot.lifting, 0 * robot.lifting]))
+    obs = torch.zeros(4, policy.obs_size)
+    obs[:, policy.command_at + 2] = 0.4  # by the end of its half cycle on the floor, the left foot has turned clockwise
+    turned = 0.4 / (4 * robot.gait_frequency) * (robot.turning[1] - robot.turning[0])
+    torch.testing.assert_close(policy(obs, memory)[0][2] - robot.home, turned)
 
 
 def test_the_keys_steer():

@@ -178,16 +178,26 @@ def test_what_cannot_be_inferred_is_asked_for(name, pairs, given, message, tmp_p
         edited(name, tmp_path, *pairs, **given)
 
 
+def feet_after(scene, change):
+    data = posed(scene)
+    data.qpos[scene.robot.in_qpos] += change.numpy()
+    mujoco.mj_forward(scene.model, data)
+    return scene.robot.readings(torch.tensor(data.sensordata[None]).float())[0]
+
+
 def test_a_lifted_foot_rises_by_the_step_height_and_stays_level():
     scene = read("two").scene(CPU, 2)
-    robot = scene.robot
-    data = posed(scene)
-    data.qpos[robot.in_qpos] += robot.lifting[0].numpy()
-    mujoco.mj_forward(scene.model, data)
-    feet, _ = robot.readings(torch.tensor(data.sensordata[None]).float())
-    rises = torch.tensor([[0, 0, robot.step_height], [0, 0, 0]])
-    torch.testing.assert_close(feet.position[0] - robot.feet, rises, atol=0.002, rtol=0)
+    feet = feet_after(scene, scene.robot.lifting[0])
+    rises = torch.tensor([[0, 0, scene.robot.step_height], [0, 0, 0]])
+    torch.testing.assert_close(feet.position[0] - scene.robot.feet, rises, atol=0.002, rtol=0)
     assert feet.up[0, 0, 2] > 0.999
+
+
+def test_turned_feet_go_anticlockwise_about_the_base():
+    scene = read("four").scene(CPU, 2)
+    feet = feet_after(scene, 0.05 * scene.robot.turning.sum(0))
+    x, y, z = scene.robot.feet.T
+    torch.testing.assert_close(feet.position[0], torch.stack([x - 0.05 * y, y + 0.05 * x, z], 1), atol=0.001, rtol=0)
 
 
 def test_feet_that_are_off_the_floor_at_home_can_be_named():
