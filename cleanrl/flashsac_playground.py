@@ -37,7 +37,7 @@ ALGORITHM = "flashsac_playground"  # a run folder opens only in a script with th
 
 @dataclass
 class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the other flags of every script
-    env_id: str = "G1JoystickFlatTerrain"  # a Playground task
+    env_id: str = "G1JoystickFlatTerrain"  # a Playground task, or module:Name
     total_timesteps: Annotated[flags.Steps, Alias("num_env_steps")] = 50_000_896  # transitions over all envs
     num_envs: Annotated[flags.EnvCount, Alias("num_train_envs")] = 1024  # envs stepped side by side
     updates_per_interaction_step: flags.Positive = 2.0  # critic steps per step of the envs; it can be a fraction
@@ -641,6 +641,10 @@ FAST: cli.Table = {
         "learning_rate_end": 1e-4,
         "full_actor_schedule": True,
     },
+    "Finger* Hopper* Humanoid* Walker*": {"short_envs": 0.5},  # much is decided in an episode's first seconds
+    "Acrobot* Fish* Humanoid* Swimmer*": {"gamma": 0.99, "n_step": 5},  # their actions pay late
+    "Acrobot*": {"env_kwargs": {"action_repeat": 4}},
+    "Acrobot* Finger* Hopper*": {"total_timesteps": 400_000},
 }
 
 
