@@ -85,6 +85,7 @@ class Robot:
     pose_weights: Tensor  # [joint]
     feet: Tensor  # [foot, 3], at home
     phases: Tensor  # [foot], where in the clock's cycle it is planted
+    lifting: Tensor  # [foot, joint], the change of angles that raises it by the step height
     has_ankle: Tensor  # [foot], 1 if its leg has the joints to keep it level
     mirror: Tensor | None  # [joint, joint], swaps left and right
 
@@ -153,7 +154,8 @@ class Blueprint:
         from cleanrl_utils.envs.mjcf.anatomy import Anatomy, corrected, matching
 
         self.path = path
-        self.spec = files.read(path, meshes=False)
+        self.packed = files.packed(path)  # for a run folder. Packing rounds numbers, so a new run uses this form too
+        self.spec = files.read(path, self.packed)
         model = self.spec.compile()
         self.anatomy = body = Anatomy(model, given.keyframe, given.home, _words(given.feet))
         self.servos = servos.read(body, given.kp, given.kd)
@@ -223,31 +225,22 @@ class Blueprint:
         return "\n".join(lines)
 
     def deployment(self) -> dict[str, Any]:
-        """What a controller needs, in radians, metres and seconds. A missing limit is None."""
-        body, servos = self.anatomy, self.servos
+        """For policy.onnx. The driven joints come first."""
+        from cleanrl_utils.envs.mjcf import deployment
+        from cleanrl_utils.envs.mjcf.servos import Servos
+
+        body = self.anatomy
         order = [*self.places, *(i for i in range(len(body.actuated)) if i not in self.places)]
-        joints = np.array(body.actuated)[order]
-        passive = [joint for joint in body.scalar_joints if joint not in body.actuated]
-        angles = body.data.qpos[body.model.jnt_qposadr]
-        return {
-            "control_period": PERIOD,
-            "joint_names": body.names(joints.tolist()),
+        servos = Servos(*(column[order] for column in self.servos))
+        servos.low[: len(self.driven)] = self.low
+        servos.high[: len(self.driven)] = self.high
+        return deployment.describe(body.model, body.data.qpos, [body.actuated[i] for i in order], servos) | {
             "driven_joints": len(self.driven),
-            "home": angles[joints].tolist(),
-            "kp": servos.kp[order].tolist(),
-            "kd": servos.kd[order].tolist(),
-            "torque_limits": [x if math.isfinite(x) else None for x in servos.limit[order].tolist()],
-            "target_limits": [self.low.tolist(), self.high.tolist()],
-            "passive_home": dict(zip(body.names(passive), angles[passive].tolist(), strict=True)),
-            "base_home": body.data.qpos[body.base_qpos :][:7].tolist(),
+            "action_scale": None,  # the actions are the targets
+            "control_period": PERIOD,
             "gait_frequency": self.gait_frequency,
-            "model_sha256": hashlib.sha256(self.path.read_bytes()).hexdigest(),
+            "model_sha256": hashlib.sha256(self.packed).hexdigest(),
         }
-
-    def packed(self) -> bytes:
-        from cleanrl_utils.envs.mjcf import files
-
-        return files.packed(self.path)
 
     def scene(self, device: torch.device, substeps: int | None, bumps: float = 0, meshes: bool = False) -> Scene:
         """The light model with so many `substeps`, or else the whole one at its own time step.
@@ -257,7 +250,7 @@ class Blueprint:
         from cleanrl_utils.envs.mjcf import files, scenes
 
         body = self.anatomy
-        spec = files.read(self.path, meshes=True) if meshes else self.spec.copy()
+        spec = files.read(self.path, self.packed, meshes=True) if meshes else self.spec.copy()
         scenes.equip(spec, body, self.servos, self.driven)
         if meshes:
             scenes.add_camera(spec, body)
@@ -280,6 +273,7 @@ class Blueprint:
         body = self.anatomy
         qpos = np.concatenate([body.data.joint(model.joint(i).name).qpos for i in range(model.njnt)])
         joints = [model.joint(name).id for name in self.joints]
+        places = body.model.jnt_qposadr[self.driven]
         free = model.body(body.model.body(body.base).name).jntadr[0]
         return Robot(
             height=body.height,
@@ -304,7 +298,8 @@ class Blueprint:
             pose_weights=floats(self.pose_weights),
             feet=floats([body.data.geom_xpos[foot.geoms].mean(0) for foot in body.feet]),
             phases=floats(self.phases),
-            has_ankle=floats([len(foot.joints) > 4 for foot in body.feet]),
+            lifting=floats([body.lifting(foot, self.step_height)[places] for foot in body.feet]),
+            has_ankle=floats([foot.has_ankle for foot in body.feet]),
             mirror=floats(self.mirror),
         )
 
@@ -318,7 +313,8 @@ def legs(args: object, given: Corrections) -> int | None:
     settings = Settings.of(args)
     machine.choose_gl(settings.films, settings.render)
 
-    from cleanrl_utils.envs.mjcf import files
+    from cleanrl_utils.envs.mjcf import anatomy, files
 
-    path = files.locate(settings.env_id)
-    return len(Blueprint(path, given).feet) if path else None
+    if path := files.locate(settings.env_id):
+        return len(anatomy.Anatomy(files.read(path).compile(), given.keyframe, given.home, _words(given.feet)).feet)
+    return None

@@ -1,5 +1,6 @@
 """The task of ppo_own_robot.py against values worked out by hand, and what its runs leave for a real robot."""
 
+import hashlib
 import importlib
 import json
 import math
@@ -20,6 +21,10 @@ from cleanrl_utils.errors import UserError
 TINY = launcher("ppo_own_robot")
 TWO = f"--robot {ROBOTS}/two.xml"
 UP, LEFT = 265, 263  # GLFW's codes
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def made(flags="", training=True):
@@ -186,6 +191,18 @@ def test_the_policy_is_symmetric_and_remembers_what_the_task_does():
     torch.testing.assert_close(policy.mean(seen @ policy.mirror_inputs), policy.mean(seen) @ policy.mirror_actions)
 
 
+def test_an_untrained_policy_lifts_each_foot_in_its_turn_and_stands_at_rest():
+    envs, task = made(TWO)
+    robot = task.robot
+    policy = script.Policy(robot, Sizes.of(envs), TINY.args())
+    torch.nn.init.zeros_(policy.actor[-1].weight)
+    torch.nn.init.zeros_(policy.actor[-1].bias)
+    memory = torch.zeros(4, policy.state_size)
+    memory[:, :2] = torch.tensor([[0.5, 0], [0, 0], [0.25, 0], [0.5, 1]])  # phase, and seconds without a command
+    targets, _ = policy(torch.zeros(4, policy.obs_size), memory)
+    torch.testing.assert_close(targets - robot.home, torch.cat([robot.lifting, 0 * robot.lifting]))
+
+
 def test_the_keys_steer():
     envs, task = made(training=False)
     steered = joystick.Steered(envs, (0, 0, 0), window=False)
@@ -229,13 +246,14 @@ def test_evaluation_can_randomise_or_take_another_file(tmp_path):
         evaluate(script, folder, TWO)
 
 
-@pytest.mark.parametrize(("name", "flags"), [("two", ""), ("four", ""), ("six", "--home all=0")])
+@pytest.mark.parametrize(("name", "flags"), [("two", ""), slow("four", ""), slow("six", "--home all=0")])
 def test_the_example_does_from_the_onnx_file_what_evaluation_does(name, flags, driver, tmp_path):
     flags = f"--robot {ROBOTS}/{name}.xml {flags}"
     folder = TINY.train(tmp_path, f"{flags} --export-onnx --eval-episodes 0 --learning-rate 0.01")
     envs, task = made(f"{flags} --num-eval-envs 1 --max-episode-steps 99", training=False)
     task.noise.zero_()
-    task.start = lambda count, state=at_home(task)[0]: state
+    home, _ = at_home(task)
+    task.start = lambda count: home
     envs.set_info("command", [0.5, 0.1, -0.3])
     obs, velocities = envs.reset(seed=0)[0], []
     player = evaluation.Player(script.load_policy(str(folder), TINY.args(flags)))
@@ -250,9 +268,11 @@ def test_the_example_does_from_the_onnx_file_what_evaluation_does(name, flags, d
     metadata = onnxruntime.InferenceSession(folder / "policy.onnx").get_modelmeta().custom_metadata_map
     about = json.loads(metadata["robot"])
     assert about["control_period"] == 0.02
+    assert about["model_sha256"] == hashlib.sha256((folder / robots.KEPT).read_bytes()).hexdigest()
     assert [part["name"] for part in about["observation"]] == list(script.SENSES)
 
 
+@pytest.mark.slow
 def test_a_video_shows_a_robot_whose_file_has_no_floor_light_or_camera(tmp_path):
     import imageio.v3 as imageio
 
@@ -270,4 +290,5 @@ def test_six_legs_learn_to_walk_and_stand_in_plain_mujoco(driver, tmp_path):
     assert read_json(folder / "result.json")["eval_tracking_share"] > 0.8
     for command in ([0.4, 0, 0], [0, -0.2, 0], [0, 0, 0.8], [0, 0, 0]):
         outcome = driver.drive(str(folder / "policy.onnx"), f"{ROBOTS}/six.xml", command)
-        assert outcome == {"velocity": pytest.approx(command, rel=0.25, abs=0.07), "fell": False}
+        assert not outcome["fell"]
+        assert outcome["velocity"] == pytest.approx(command, rel=0.25, abs=0.07)
