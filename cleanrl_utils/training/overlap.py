@@ -34,14 +34,17 @@ def second_thread() -> Iterator[ThreadPoolExecutor]:
         torch.set_num_threads(threads)
 
 
+def hand_over(envs: Any, actions: Any) -> None:
+    """Call before the updates are queued on a GPU, so that a simulator with a stream of its own need not wait for them."""
+    if hasattr(bridge := getattr(envs, "unwrapped", None), "expect"):
+        bridge.expect(actions)
+
+
 @contextmanager
 def beside(
     executor: ThreadPoolExecutor | None, step: Callable[[Any], Any], actions: Any
 ) -> Iterator[Callable[[], Any]]:
     """Yield a function that gives `step(actions)`. Without an `executor`, the step is taken when that is called."""
-    bridge = getattr(getattr(step, "__self__", None), "unwrapped", None)
-    if executor is None and hasattr(bridge, "expect"):
-        bridge.expect(actions)
     if executor is None:
         yield partial(step, actions)
         return

@@ -110,7 +110,8 @@ def test_a_simulation_that_c_mujoco_resets_counts_as_broken():
 def test_a_run_on_c_mujoco_resumes_exactly(script, tmp_path):
     flags = "--env-id own_tasks:Slider --use-domain-randomization --eval-episodes 0"
     whole = tiny(script).train(tmp_path / "whole", flags)
-    assert same_weights(whole, resume(script, tiny(script).stopped(tmp_path / "cut", flags)))
+    resume(script, cut := tiny(script).stopped(tmp_path / "cut", flags))
+    assert same_weights(whole, cut)
 
 
 @pytest.mark.parametrize("backend", ["mujoco", pytest.param("warp", marks=pytest.mark.slow)])
