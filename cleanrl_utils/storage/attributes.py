@@ -108,7 +108,7 @@ class Attributes:
             if route in saved["on_gpu"] and sys.modules["torch"].cuda.is_initialized():
                 value = value.cuda()
             first_shape = saved["first_shapes"].get(route)
-            if first_shape is not None and is_array(place.value) and tuple(place.value.shape) != first_shape:
+            if first_shape is not None and is_array(place.value) and tuple(place.value.shape) != tuple(first_shape):
                 _restore_resized(place, value)
                 continue
             is_shared = is_data(place.value) and id(place.value) in written

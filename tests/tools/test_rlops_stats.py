@@ -26,7 +26,7 @@ def test_a_curve_ignores_logging_density_and_ends_with_its_run():
     grid, mean, std = stats.mean_curve([(dense, dense), (sparse, sparse + 2)], 1)
     both = grid <= 5
     assert mean[both] == approx(grid[both] + 1) and std[both] == approx(1)
-    assert mean[~both] == approx(grid[~both]) and np.isnan(std[~both]).all()
+    assert mean[~both] == approx(grid[~both]) and not std[~both].any()
 
 
 def test_aggregates_by_hand():

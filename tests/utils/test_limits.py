@@ -60,8 +60,9 @@ def test_a_process_under_a_memory_cap_refuses_in_one_line(tmp_path):
     assert (done.returncode, done.stderr) == (1, "error: --hidden-size must be from 1 to 16,384\n")
 
 
-@pytest.mark.parametrize("width", [16_384, 6000])  # the weights do not fit, or their first update does not
+@pytest.mark.parametrize("width", [16_384, pytest.param(6000, marks=pytest.mark.slow)])
 def test_an_allocation_that_fails_gives_one_line_and_no_folder(width, tmp_path):
+    """The weights do not fit, or their first update does not."""
     flags = argv("rpo_continuous_action", f"--hidden-size {width} --runs-dir {tmp_path}")
     done = python(load("rpo_continuous_action").__file__, *flags, prefix=["prlimit", f"--data={2 << 30}"])
     assert done.stderr.startswith("error: memory ran out") and done.stderr.count("\n") == 1

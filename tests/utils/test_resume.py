@@ -1,6 +1,7 @@
 """Stopping, saving and going on."""
 
 import shutil
+import zipfile
 
 import filelock
 import numpy as np
@@ -114,8 +115,11 @@ class Trap:
 
 
 def flip_a_bit(path):
+    """In an array, since nothing reads some fields of an archive's headers."""
+    with zipfile.ZipFile(path) as archive:
+        entry = max(archive.infolist()[1:], key=lambda entry: entry.file_size)
     data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
+    data[entry.header_offset + entry.file_size] ^= 1
     path.write_bytes(data)
 
 
