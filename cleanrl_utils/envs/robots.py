@@ -86,6 +86,7 @@ class Robot:
     feet: Tensor  # [foot, 3], at home
     phases: Tensor  # [foot], where in the clock's cycle it is planted
     lifting: Tensor  # [foot, joint], the change of angles that raises it by the step height
+    turning: Tensor  # [foot, joint], the change for each radian that it turns about the base
     has_ankle: Tensor  # [foot], 1 if its leg has the joints to keep it level
     mirror: Tensor | None  # [joint, joint], swaps left and right
 
@@ -181,7 +182,7 @@ class Blueprint:
         self.phases = corrected(body.phases(), self.feet, given.phases, "--phases") % 1
         self.mirror, self.unmirrored = self._mirror(given.mirror)
         self.top_speed = given.top_speed or min(1, (2 if len(self.feet) == 2 else 3.5) * body.height)
-        self.gait_frequency = given.gait_frequency or 0.36 * math.sqrt(9.81 / body.height)
+        self.gait_frequency = given.gait_frequency or 0.42 * math.sqrt(9.81 / body.height)
         self.step_height = given.step_height or min(0.09 * math.sqrt(body.height), 0.25 * body.height)
 
     def _mirror(self, wanted: bool) -> tuple[np.ndarray | None, str]:
@@ -274,6 +275,7 @@ class Blueprint:
         qpos = np.concatenate([body.data.joint(model.joint(i).name).qpos for i in range(model.njnt)])
         joints = [model.joint(name).id for name in self.joints]
         places = body.model.jnt_qposadr[self.driven]
+        turned = [(body.moving(foot, turn=0.05), body.moving(foot, turn=-0.05)) for foot in body.feet]
         free = model.body(body.model.body(body.base).name).jntadr[0]
         return Robot(
             height=body.height,
@@ -298,7 +300,8 @@ class Blueprint:
             pose_weights=floats(self.pose_weights),
             feet=floats([body.data.geom_xpos[foot.geoms].mean(0) for foot in body.feet]),
             phases=floats(self.phases),
-            lifting=floats([body.lifting(foot, self.step_height)[places] for foot in body.feet]),
+            lifting=floats([body.moving(foot, rise=self.step_height)[places] for foot in body.feet]),
+            turning=floats([(left - right)[places] / 0.1 for left, right in turned]),
             has_ankle=floats([foot.has_ankle for foot in body.feet]),
             mirror=floats(self.mirror),
         )
