@@ -9,7 +9,19 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import Launcher, Recorder, evaluate, only_run, python, read_json, resume, same_weights, scalars, weights
+from helpers import (
+    Launcher,
+    Recorder,
+    evaluate,
+    only_run,
+    python,
+    read_json,
+    resume,
+    same_weights,
+    scalars,
+    weights,
+    without_replay,
+)
 
 from cleanrl import ddpg_continuous_action as ddpg
 from cleanrl import ddpg_jax
@@ -87,7 +99,7 @@ def test_the_defaults_are_the_published_ones(script):
 
 def test_an_update_worked_out_by_hand():
     """Q(s, a) = the second action + 1, and the actor is at the centre of its bounds, 25.05, far outside [-1, 1]."""
-    twins = Twins("--gamma 0.5 --tau 0.25 --learning-rate 0.001")
+    twins = Twins("--gamma 0.5 --tau 0.25 --learning-rate 0.001 --no-rescale-actions")
     with torch.no_grad():
         for name, parameter in twins.agent.named_parameters():
             parameter.zero_()
@@ -200,13 +212,11 @@ def test_resuming_is_exact_and_evaluation_changes_nothing(script, tmp_path, task
     assert not same_weights(whole, tiny(script).train(tmp_path, f"{flags} --seed 2"))
 
 
-@pytest.mark.parametrize("flag", ["", "--save-replay"])
-def test_a_large_buffer_is_saved_on_request_or_else_refilled(script, tmp_path, monkeypatch, capsys, flag):
-    monkeypatch.setattr(script, "LARGEST_SAVED_REPLAY", 10)
-    folder = tiny(script).stopped(tmp_path, flag, 9)
-    assert bool(storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["pieces"]) == bool(flag)
-    resume(script, folder, "--save-replay")
-    assert ("refilling it with 18 uncounted steps" in capsys.readouterr().out) != bool(flag)
+def test_a_buffer_that_was_not_saved_is_refilled(script, tmp_path, capsys):
+    with without_replay():
+        folder = tiny(script).stopped(tmp_path, iteration=9)
+    resume(script, folder)
+    assert "refilling it with 18 uncounted steps" in capsys.readouterr().out
     assert storage.load_tree(folder / "checkpoint.npz")["state"]["replay"]["written"] == 48
     assert updates(folder) == (36, 18) and read_json(folder / "result.json")["steps"] == 48
 

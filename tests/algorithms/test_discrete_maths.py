@@ -63,7 +63,7 @@ def test_ppos_loss():
 @ENDINGS
 def test_ppo_bootstraps_from_the_true_last_observation(terminates):
     """With V(step) = step and no trace, the target is 1 + (step + 1) / 2."""
-    args, envs, obs = started(ppo, f"{CLOCK} --gae-lambda 0 --env-kwargs terminate_at={3 * terminates}")
+    args, envs, obs = started(ppo, f"{CLOCK} --no-norm-obs --gae-lambda 0 --env-kwargs terminate_at={3 * terminates}")
     policy = ppo.Policy(1, Discrete(2), args)
     agent = ppo.Agent(1, policy.actor, args)
     agent.critic = torch.nn.Identity()

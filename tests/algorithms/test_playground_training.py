@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import (
+from helpers import without_replay, (
     ROOT,
     Launcher,
     evaluate,
@@ -211,7 +211,7 @@ def test_short_and_staggered_episodes_are_not_logged(script, tmp_path):
     assert scalars(folder, "charts/episodic_length") == [(step, 5) for step in (18, 29, 38, 49, 58, 69, 78, 89)]
 
 
-def test_sac_stores_the_last_observation_and_refills_a_buffer_that_was_not_saved(tmp_path, monkeypatch, capsys):
+def test_sac_stores_the_last_observation_and_refills_a_buffer_that_was_not_saved(tmp_path, capsys):
     folders = (
         tiny(sac).train(tmp_path / "whole", f"--total-timesteps 24 --eval-episodes 0 --max-episode-steps {x}")
         for x in (5, 99)
@@ -222,8 +222,9 @@ def test_sac_stores_the_last_observation_and_refills_a_buffer_that_was_not_saved
     limited, endless = ({name: torch.cat(x) for name, x in pieces.items()} for pieces in saved)
     assert torch.equal(limited["next_obs"][:20], endless["next_obs"][:20]) and not limited["terminated"][:24].any()
     assert (limited["obs"][20:24] != endless["obs"][20:24]).any(1).all()
-    monkeypatch.setattr(sac, "LARGEST_SAVED_REPLAY", 10)
-    folder = resume(sac, tiny(sac).stopped(tmp_path / "cut", "--eval-episodes 0"))
+    with without_replay():
+        folder = tiny(sac).stopped(tmp_path / "cut", "--eval-episodes 0")
+    resume(sac, folder)
     assert "refilling it with 48 uncounted" in capsys.readouterr().out
     assert [weights(folder)[f"{name}_adam.steps"] for name in ("critic", "actor", "alpha")] == [6, 6, 6]
 

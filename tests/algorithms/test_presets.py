@@ -21,9 +21,11 @@ def values(script, env_id, preset):
 @pytest.mark.parametrize("env_id", USERS)
 def test_a_users_id_gets_only_the_row_for_all(name, env_id):
     script = load(name)
-    assert values(script, env_id, None) == {}
+    unknown = "module:Name" if ":" in env_id else ""  # Playground's scripts have a row for any task of a user's own
+    assert values(script, env_id, None) == values(script, unknown, None)
+    assert values(script, "", None) == {}
     assert cli.matching(script.FAST, env_id) == script.FAST["*"]
-    assert values(script, env_id, "fast") == values(script, "", "fast")
+    assert values(script, env_id, "fast") == values(script, unknown, "fast")
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from cleanrl_utils import evaluation, storage
 from cleanrl_utils.envs import last_observations
+from cleanrl_utils.replay import Ring
 from cleanrl_utils.training import Run
 
 ROOT = Path(__file__).parents[2]
@@ -60,6 +61,12 @@ def stopping(iteration):
 
     with mock.patch.object(Run, "end_iteration", signalled), pytest.raises(SystemExit, match="143"):
         yield
+
+
+def without_replay():
+    """Checkpoints in here leave the buffer's rows out, as do those of a large one that is then killed."""
+    state_dict = Ring.state_dict
+    return mock.patch.object(Ring, "state_dict", lambda ring, rows=True: state_dict(ring, rows=False))
 
 
 class Recorder:
