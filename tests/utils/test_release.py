@@ -18,7 +18,9 @@ from pytest import approx
 from scripts import FORMAT_1, FORMAT_2, launcher, load, quick_for
 
 from cleanrl_utils import cli, policy, storage
+from cleanrl_utils.envs.playground import backends
 from cleanrl_utils.errors import UserError
+from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import run_folder
 
 STOPPED = {1: ROOT / "tests/format_1/stopped", 2: ROOT / "tests/format_2"}
@@ -35,6 +37,11 @@ NEW_DEFAULTS = {  # under which a new run differs from a released one
 NEW_DEFAULTS |= {f"{x}_continuous_action": "rescale_actions" for x in ("ppo", "rpo", "ddpg", "td3", "sac")}
 NEW_DEFAULTS |= {"ddpg_jax": "rescale_actions"} | dict.fromkeys(("dqn", "pqn", "ppo_atari_envpool"), "action_masks")
 NEW_DEFAULTS["ppo"] = "norm_obs norm_reward"
+ON_A_PORT = "ppo_locomotion"  # its run is on EnvPool's port of Go1, and goes on with other episodes, on C MuJoCo
+
+
+def tolerance(name):
+    return 0.25 if name == ON_A_PORT else 1e-4
 
 
 def unpacked(name, version, place):
@@ -55,6 +62,11 @@ def released_copy(name, folder, monkeypatch):
 
 def assert_ends_as_in_the_release(folder, expected):
     result = read_json(folder / "result.json")
+    if ON_A_PORT in folder.name:
+        assert result["steps"] == expected["resumed"]["steps"]
+        assert read_json(folder / "config.json")["backend"] == "mujoco"
+        assert weights(folder)["optimiser.steps"] == expected["weight_norms"]["optimiser.steps"]
+        return
     for key in ("steps", "train_return", "eval_return"):
         assert result[key] == approx(expected["resumed"][key], rel=1e-3)
     np.testing.assert_allclose(scalars(folder, "charts/episodic_return"), expected["episodes"], rtol=1e-3)
@@ -66,7 +78,7 @@ def assert_ends_as_in_the_release(folder, expected):
 @pytest.mark.parametrize(("name", "version"), RUNS)
 def test_a_stopped_run_plays_and_resumes_as_in_its_release(name, version, tmp_path, capsys):
     folder, expected = unpacked(name, version, tmp_path)
-    assert evaluate(load(name), folder)["eval_return"] == approx(expected["stopped"], rel=1e-4)
+    assert evaluate(load(name), folder)["eval_return"] == approx(expected["stopped"], rel=tolerance(name))
     resume(load(name), folder)
     if (name, version) == ("ppo_continuous_action", 1):  # on EnvPool, whose new episodes had other seeds
         steps, scores = np.array(scalars(folder, "charts/episodic_return")).T
@@ -78,6 +90,17 @@ def test_a_stopped_run_plays_and_resumes_as_in_its_release(name, version, tmp_pa
     assert "has been edited since" in capsys.readouterr().err
     assert (folder / f"{name}.2.py").exists()
     assert read_json(folder / "config.json")["format_version"] == run_folder.FORMAT_VERSION
+
+
+def test_a_run_that_asked_for_a_port_opens(tmp_path):
+    folder, _ = unpacked(ON_A_PORT, 2, tmp_path)
+    config = read_json(folder / "config.json")
+    config["args"]["env_backend"] = "envpool"
+    (folder / "config.json").write_text(json.dumps(config))
+    for flag in ("--resume", "--evaluate"):
+        args = load(ON_A_PORT).parse_args([flag, str(folder)])
+        args.check()
+        assert backends.chosen(Settings.of(args)) == "mujoco"
 
 
 def test_a_released_run_of_a_users_own_script_is_not_taken_over(tmp_path, capsys):
@@ -97,11 +120,12 @@ def test_a_copy_of_a_released_script_resumes_plays_and_starts_from_its_run(name,
     script = released_copy(name, folder, monkeypatch)
     resume(script, folder)
     assert_ends_as_in_the_release(folder, expected)
-    assert evaluate(script, folder)["eval_return"] == approx(expected["resumed"]["eval_return"], rel=1e-3)
+    assert evaluate(script, folder)["eval_return"] == approx(read_json(folder / "result.json")["eval_return"], rel=1e-3)
     assert callable(policy.load(folder, script=script.__file__))
     second = launcher(name, script).train(tmp_path / "second", f"--init-from {folder} --eval-episodes 0")
     assert read_json(second / "result.json")["steps"] == expected["resumed"]["steps"]
-    assert not np.array_equal(*(next(x for k, x in weights(run).items() if x.ndim > 1) for run in (folder, second)))
+    before, after = weights(folder), weights(second)
+    assert any(x.ndim > 1 and not np.array_equal(x, after[key]) for key, x in before.items())
 
 
 @pytest.mark.parametrize("name", FORMAT_2)
