@@ -112,7 +112,7 @@ def _series(fetched: dict[str, Any], about: dict[str, Any], exact: bool) -> Seri
 def _episodes(point: np.ndarray, record: str | None, exact: bool) -> list[tuple[float, ...]]:
     """A row as (step, seconds, value, count): the mean of its first episodes, and then each of those that it lists."""
     step, seconds, mean = point
-    told = json.loads(record) if record else {"count": 1, "last": []}
+    told: dict[str, Any] = json.loads(record) if record else {"count": 1, "last": []}
     last = [(own_step if exact else step, seconds, value, 1) for own_step, value in told["last"]]
     if not (others := told["count"] - len(last)):
         return list(last)

@@ -66,7 +66,7 @@ def _named_by(path: Path, beside: Path | None) -> Iterator[Path]:
             case ast.ImportFrom(module=module, names=names, level=level) if level < len(path.parts):
                 package = path.parents[level - 1] if level else None
                 for name in names:
-                    dotted = ".".join(filter(None, [package and package.name, module, name.name]))
+                    dotted = ".".join(filter(None, [package.name if package else "", module, name.name]))
                     yield from files(dotted, package.parent if package else beside)
             case ast.Call(func=function, args=[ast.Constant(value=str(module)), *_]):
                 if ast.unparse(function).endswith(("import_module", "__import__")):

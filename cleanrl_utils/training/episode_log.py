@@ -50,7 +50,7 @@ class EpisodeLog:
 
     def task_means(self) -> dict[str, float]:
         """The mean per step of each of the task's own metrics, such as its reward terms, since the last call."""
-        means = {}
+        means: dict[str, float] = {}
         for names, steps in self.means.items():
             values = np.concatenate(steps).reshape(-1, len(names)).mean(0)
             means |= {f"task/{name}": float(value) for name, value in zip(names, values, strict=True)}

@@ -50,7 +50,8 @@ class Folder:
 
     def finish(self, steps: int, eval_return: float | None, **more: float) -> dict[str, Any]:
         self.logger.state()  # the log is on disk before the run counts as finished
-        result = {"steps": steps, "seconds": self.logger.seconds(), "compile_seconds": self.logger.compile_seconds()}
+        result: dict[str, Any] = {"steps": steps, "seconds": self.logger.seconds()}
+        result["compile_seconds"] = self.logger.compile_seconds()
         result |= {"train_return": self.logger.train_return(), "eval_return": eval_return, **more}
         storage.write_json(self.path / "result.json", result)
         return result

@@ -77,9 +77,7 @@ class Logger:
         saved: Any = checkpoint["log"] if checkpoint else fresh
         step = checkpoint["step"] if checkpoint else 0
         self.total_steps = total_steps
-        self.unsent: dict[
-            str, list[tuple[int, float]]
-        ] = {}  # by tag, the steps and values of the episodes that W&B has not had
+        self.unsent: dict[str, list[tuple[int, float]]] = {}  # by tag, (step, value) of episodes that W&B lacks
         self.last_episode = step
         self.last_step = step
         self.bar: tqdm | None = None
