@@ -53,9 +53,10 @@ python-found:
 	touch $@
 
 # mjlab pins an older MuJoCo than dm_control needs, so this environment has none of the other simulators.
+# It also calls torch.jit.script, which torch 2.16 lacks.
 .venv-mjlab/.done: | python-found
 	$(PYTHON) -m venv .venv-mjlab
-	.venv-mjlab/bin/pip install --quiet mjlab==1.6.1 'torch>=2.11' 'gymnasium>=1.4' \
+	.venv-mjlab/bin/pip install --quiet mjlab==1.6.1 'torch==2.13.*' 'gymnasium>=1.4' \
 		filelock google-crc32c imageio onnxruntime psutil pytest
 	.venv-mjlab/bin/pip install --quiet --no-deps --editable .
 	touch $@

@@ -4,7 +4,7 @@ import importlib
 
 import fasttd3_helpers
 import helpers
-import playground_helpers as playground
+import playground_flags as playground
 import pytest
 
 FIXTURES = helpers.ROOT / "tests/format_1"

@@ -17,6 +17,8 @@ def load(env_id: str) -> Any:
     """A new copy of the config that the task registers for training."""
     remedy = "in the cleanrl-fast checkout run `make mjlab`, and use .venv-mjlab/bin/python"
     require(importlib.util.find_spec("mjlab"), f"--env-id {env_id} needs mjlab, in an environment of its own; {remedy}")
+    has_jit = hasattr(importlib.import_module("torch").jit, "script")
+    require(has_jit, f"--env-id {env_id}: mjlab calls torch.jit.script, which this torch has dropped; {remedy}")
     os.environ.setdefault("MJLAB_WARP_QUIET", "1")
     from mjlab.tasks import registry
 
