@@ -43,7 +43,9 @@ def make(flags, edit=None, training=True):
             edit(env.config)
         return env
 
+    before = random.getstate()
     args = FASTTD3.args(flags)
+    random.setstate(before)  # tyro draws from it
     if training:
         return closing(gym_vector.training_envs(make_env, args, Restarts(args.short_envs), CPU))
     return closing(gym_vector.evaluation_envs(make_env, args, False, 4, CPU))

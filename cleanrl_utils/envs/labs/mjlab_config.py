@@ -19,8 +19,11 @@ def load(env_id: str) -> Any:
     require(importlib.util.find_spec("mjlab"), f"--env-id {env_id} needs mjlab, in an environment of its own; {remedy}")
     has_jit = hasattr(importlib.import_module("torch").jit, "script")
     require(has_jit, f"--env-id {env_id}: mjlab calls torch.jit.script, which this torch has dropped; {remedy}")
-    os.environ.setdefault("MJLAB_WARP_QUIET", "1")
+    import warp
     from mjlab.tasks import registry
+
+    if os.environ.get("MJLAB_WARP_QUIET") != "0":
+        warp.config.log_level = warp.LOG_WARNING  # or each kernel that is loaded gets a line on standard output
 
     name = env_id.removeprefix("mjlab/")
     tasks = registry.list_tasks()
