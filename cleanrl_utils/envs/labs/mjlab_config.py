@@ -17,8 +17,13 @@ def load(env_id: str) -> Any:
     """A new copy of the config that the task registers for training."""
     remedy = "in the cleanrl-fast checkout run `make mjlab`, and use .venv-mjlab/bin/python"
     require(importlib.util.find_spec("mjlab"), f"--env-id {env_id} needs mjlab, in an environment of its own; {remedy}")
-    os.environ.setdefault("MJLAB_WARP_QUIET", "1")
+    has_jit = hasattr(importlib.import_module("torch").jit, "script")
+    require(has_jit, f"--env-id {env_id}: mjlab calls torch.jit.script, which this torch has dropped; {remedy}")
+    import warp
     from mjlab.tasks import registry
+
+    if os.environ.get("MJLAB_WARP_QUIET") != "0":
+        warp.config.log_level = warp.LOG_WARNING  # or each kernel that is loaded gets a line on standard output
 
     name = env_id.removeprefix("mjlab/")
     tasks = registry.list_tasks()
