@@ -9,7 +9,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import without_replay, (
+from helpers import (
     ROOT,
     Launcher,
     evaluate,
@@ -21,6 +21,7 @@ from helpers import without_replay, (
     scalars,
     stopping,
     weights,
+    without_replay,
 )
 from playground_helpers import ENVS, TINY, each_script, each_torch_script, tiny
 
