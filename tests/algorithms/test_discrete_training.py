@@ -110,8 +110,9 @@ def test_a_faulty_mask_is_explained(fault, message, tmp_path):
         launcher("ppo").train(tmp_path, f"{MATCH} --env-kwargs masks=info 'fault={fault}'")
 
 
-def test_a_script_that_ignores_a_mask_says_so(tmp_path, capsys):
-    launcher("dqn").train(tmp_path, "--env-id Taxi-v4")
+def test_a_copy_without_the_flag_for_masks_says_that_it_ignores_them(copy_of, tmp_path, capsys):
+    script = copy_of("pqn", ("    action_masks: bool", "    unused: bool"))
+    launcher("pqn", script).train(tmp_path / "runs", "--env-id Taxi-v4")
     assert capsys.readouterr().err.count("ignores the env's") == 1
 
 
