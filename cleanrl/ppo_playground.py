@@ -506,7 +506,7 @@ FAST: cli.Table = {
 def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     fast = cli.matching(FAST, args.task) if args.preset == "fast" else {}
-    return {f"task {args.task}": cli.matching(TASKS | MJLAB, args.task), "preset fast": fast}
+    return {f"task {args.task}": cli.matching({**TASKS, **MJLAB}, args.task), "preset fast": fast}
 
 
 def parse_args(argv: list[str] | None = None) -> Args:

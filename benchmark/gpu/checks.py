@@ -52,7 +52,7 @@ def warp_agrees(job: Job) -> dict[str, Any]:
         with mock.patch.dict(on_warp.FIRST_ROOM, contacts=1, constraints=4):
             sim = MjxEnvs(job.script.make_env(args, False), args, 64, None, privileged=False)
             envs = jax.jit(sim.restart)(sim.start(0))
-            actions = np.random.default_rng(0).uniform(-1, 1, (10, sim.count, sim.action_size))
+            actions = jax.random.uniform(jax.random.PRNGKey(0), (10, sim.count, sim.action_size), minval=-1)
             observed.append(np.asarray(jax.lax.scan(sim.step, envs, actions)[1]["next_obs"]))
     apart = float(np.median(abs(observed[0] - observed[1]).max((0, 2))))
     figure = f"the median env's observations are {apart:.0e} from C MuJoCo's, over 10 steps"

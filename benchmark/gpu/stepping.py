@@ -18,7 +18,8 @@ class Steppers:
     def __init__(self, script: Any, flags: list[str]) -> None:
         args = script.parse_args(flags)
         device = torch_setup.set_up(args)
-        self.envs: Any = playground_vector.training_envs(script.make_env, args, Restarts(), device)
+        envs: Any = playground_vector.training_envs(script.make_env, args, Restarts(), device)
+        self.envs = envs
         import jax
 
         from benchmark.speed import brax_peer
@@ -42,7 +43,8 @@ class Steppers:
         """Nothing resets a fallen robot here, so all start again after 50 steps."""
         import jax
 
-        first, structure = jax.tree.flatten(starts)
+        structure: Any = jax.tree.structure(starts)
+        first = jax.tree.leaves(starts)
 
         def listed(leaves: list[Any], actions: Any) -> list[Any]:
             stepped = jax.tree.leaves(step(structure.unflatten(leaves), actions))

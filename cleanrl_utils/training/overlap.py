@@ -35,9 +35,9 @@ def second_thread() -> Iterator[ThreadPoolExecutor]:
 
 
 def hand_over(envs: Any, actions: Any) -> None:
-    """Call before the updates are queued on a GPU, so that a simulator with a stream of its own need not wait for them."""
-    if hasattr(bridge := getattr(envs, "unwrapped", None), "expect"):
-        bridge.expect(actions)
+    """Call before updates are queued on a GPU, so that a simulator with a stream of its own does not wait for them."""
+    if hasattr(envs.unwrapped, "expect"):
+        envs.unwrapped.expect(actions)
 
 
 @contextmanager

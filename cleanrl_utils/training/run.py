@@ -124,7 +124,7 @@ class Run:
         All this comes before the block. With --overlap the step runs beside the block and is stored after it, so the
         updates lag by exactly one step, on any machine. `step` is by default that of the state's envs.
         """
-        if self.settings.overlap:
+        if self.settings.overlap and self.envs:
             overlap.hand_over(self.envs, actions)
         with overlap.beside(self._simulator_thread, step or self.envs.step, actions) as result:
             if self.settings.overlap:

@@ -38,7 +38,7 @@ class LabBridge(Bridge):
         self.training = training
         spaces = env.single_observation_space.spaces
         self.groups = [name for name in (actor, "critic") if name in spaces]
-        shapes = [spaces[name].shape or () for name in self.groups]
+        shapes: list[Any] = [spaces[name].shape or () for name in self.groups]
         flat = actor in spaces and all(len(shape) == 1 for shape in shapes)
         require(flat, f"--env-id: the task's {actor} and critic groups must be vectors, not images or separate terms")
         require(env.max_episode_length > 0, "--env-id: the task has no time limit; give --max-episode-steps")

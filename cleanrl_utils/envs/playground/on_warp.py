@@ -57,7 +57,7 @@ def _give_matrices(rows: Rows, start: int, field: Quaternions) -> None:
     q = field[env, i]
     matrix = wp.quat_to_matrix(wp.quat(q[1], q[2], q[3], q[0]))  # MuJoCo has w first, and Warp last
     for k in range(9):
-        rows[env, start + 9 * i + k] = matrix[k // 3, k % 3]
+        rows[env, start + 9 * i + k] = matrix[k // 3, k % 3]  # type: ignore[index]
 
 
 @kernel
@@ -81,7 +81,7 @@ class _Worlds:
         self.inputs = wp.zeros((count, (layout.inputs + layout.varied)[-1][2]))
         self.outputs = wp.zeros((count, layout.outputs[-1][2]))
         self.flags = wp.zeros(1, int)
-        self.flags_on_host = wp.zeros(1, int, device="cpu", pinned=self.flags.device.is_cuda)
+        self.flags_on_host = wp.zeros(1, int, device="cpu", pinned=wp.get_device().is_cuda)
         self.graphs: dict[int, Any] = {}
 
     def move(self, rows: Any, start: int, stop: int, field: Any, kernel: Any) -> None:

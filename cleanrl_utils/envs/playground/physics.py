@@ -105,7 +105,8 @@ class Physics:
 
     def varied(self, model: mjx.Model) -> dict[str, Array]:
         """The fields that a randomiser, or the task, has replaced."""
-        if jax.tree.structure(model) != jax.tree.structure(self.stock):
+        structures: Any = jax.tree.structure(model), jax.tree.structure(self.stock)
+        if structures[0] != structures[1]:
             raise NeedsMjx("the task steps a model of another structure than its `mjx_model`")
         pairs = zip(jax.tree.leaves_with_path(model), jax.tree.leaves(self.stock), strict=True)
         found = {jax.tree_util.keystr(path)[1:]: x for (path, x), stock in pairs if x is not stock and x.size}
