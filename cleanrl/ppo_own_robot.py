@@ -244,7 +244,7 @@ class Joystick:
         soles = nn.functional.pad(position[:, None, :2] + robot.feet[:, :2], (0, 1))  # at a height of zero
         position[:, 2] += 0.02 * robot.height - robot.above_ground(soles).amin(1)
         velocity[:, :2] = robot.top_speed * self.uniform(-0.2, 0.2, count, 2)
-        state = {
+        fresh = {
             "qpos": qpos,
             "qvel": qvel,
             "command": self.commands(count),
@@ -253,9 +253,9 @@ class Joystick:
             "lifts": qpos.new_zeros(count, len(robot.feet)),  # of the feet, in step heights
         }
         if self.randomise:
-            state["bias"] = self.uniform(-0.015, 0.015, count, joints)  # of the encoders
-            state["is_late"] = self.uniform(0, 1, count, 1) < 0.5  # whether targets arrive a step after they are sent
-        return state
+            fresh["bias"] = self.uniform(-0.015, 0.015, count, joints)  # of the encoders
+            fresh["is_late"] = self.uniform(0, 1, count, 1) < 0.5  # whether targets arrive a step after they are sent
+        return fresh
 
     def drive(self, state: State, targets: Tensor) -> tuple[State, Tensor]:
         if not self.randomise:

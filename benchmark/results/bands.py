@@ -41,6 +41,7 @@ BANDS = {
     "ppo_playground_slm_lab": _cartpole("ppo_playground_slm_lab_fast"),
     "sac_playground": _cartpole("sac_playground_fast"),
     "ppo_locomotion": Band("ppo_locomotion", "Go1JoystickFlatTerrain", "--preset fast", "eval_tracking_share"),
+    "ppo_own_robot": Band("ppo_own_robot", "unitree_go1/scene.xml", "--preset fast", "eval_tracking_share"),
     "ppo": Band("ppo_discrete_fast", "CartPole-v1", DISCRETE),
     "ppo_lstm": Band("ppo_lstm_fast", "small_tasks:CartPoleNoVel-v1", DISCRETE),
     "dqn": Band("dqn_fast", "CartPole-v1", DISCRETE),

@@ -262,6 +262,18 @@ def robots(results: Results) -> Table:
     return table
 
 
+def own_robot(results: Results) -> Table:
+    table = [["Robot", "Seed", "Transitions", "Minutes", "Tracking, falls, speeds", "The same in plain MuJoCo"]]
+    for row in read_rows(results.folder / "own_robot.csv"):
+        moves = [key.removeprefix("told_") for key in row if key.startswith("told_")]
+        table.append([row["robot"], row["seed"], f"{int(row['steps']) / 1e6:.1f}M", row["cpu_minutes"]])
+        for prefix, tracking, falls in (("", "tracking_share", "fall_rate"), ("plain_", "tracking", "falls")):
+            shares = [float(row[prefix + move]) / float(row[f"told_{move}"]) for move in moves]
+            scores = f"{float(row[prefix + tracking]):.2f}, {float(row[prefix + falls]):.0%}"
+            table[-1].append(f"{scores}, {min(shares):.2f}–{max(shares):.2f}")
+    return table
+
+
 def discrete_published(results: Results) -> Table:
     table = [["Script", "CartPole-v1", "CleanRL's", "Acrobot-v1", "CleanRL's"]]
     for script in ("ppo", "dqn", "pqn"):
@@ -314,5 +326,5 @@ def presets(results: Results) -> Table:
 def tables(results: Results) -> dict[str, Table]:
     makers = [ppo, rpo_published, rpo_walker, rpo_against_ppo, rpo_against_ppo_evaluations, ddpg, ddpg_fast]
     makers += [fasttd3, fasttd3_walker, humanoid, mt10, playground, discrete_published, discrete_fast, atari]
-    makers += [against_sb3, flashsac, race, tuned, locomotion, robots, bands, presets]
+    makers += [against_sb3, flashsac, race, tuned, locomotion, robots, own_robot, bands, presets]
     return {maker.__name__: maker(results) for maker in makers}
