@@ -167,6 +167,16 @@ def test_a_nan_cuts_only_its_own_episode(tmp_path, monkeypatch):
     assert not envs.step(task.robot.home.repeat(2, 1))[4]["nonfinite"].any()
 
 
+@pytest.mark.slow
+def test_the_light_models_solver_throws_no_robot_whose_friction_is_stiff():
+    envs, task = made("--robot unitree_go1/scene.xml --num-envs 192 --total-timesteps 1e4 --max-episode-steps 1000")
+    envs.reset(seed=0)
+    torch.manual_seed(0)
+    targets = task.robot.home + 0.7 * task.robot.scale * torch.randn(400, 192, 12)
+    speeds = torch.stack([envs.step(row)[4]["final_obs"][:, 18:30] for row in targets])
+    assert speeds.abs().max() < 35  # the torque limit over the joint's damping is 24 rad/s
+
+
 def test_a_time_limit_bootstraps_and_a_fall_does_not():
     envs, task = made()
     agent = script.Agent(task.robot, Sizes.of(envs), TINY.args())

@@ -80,10 +80,10 @@ def lighten(spec: mujoco.MjSpec, anatomy: Anatomy, driven: Sequence[int]) -> Non
     option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
     option.solver = mujoco.mjtSolver.mjSOL_NEWTON
     option.cone = mujoco.mjtCone.mjCONE_PYRAMIDAL
-    option.iterations = 20  # it mostly needs three, but a step that is cut short can throw the robot into the air
+    option.iterations = 50  # it mostly needs three, but a step that is cut short can throw the robot into the air
     option.ls_iterations = 20
     option.noslip_iterations = 0
-    option.tolerance = 1e-2
+    option.tolerance = 1e-5
     option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND
     spec.discard_visual()
     spec.fuse_static()
