@@ -121,6 +121,12 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "Settings": "{settings}",
         "With, over without": "{ratio:.2f}",
     },
+    "speed_robots": {
+        "Robot": "{robot}",
+        "Physics (µs)": "{physics_us:.1f}",
+        "Whole step (µs)": "{step_us:.1f}",
+        "Added": "{added:.0%}",
+    },
     "speed_workers": {"One process": "{one_process:.0f}", "By default": "{default:.0f}", "Ratio": "{ratio:.2f}"},
     "rlops_speed": {
         "Reader": "{reader}",
