@@ -282,7 +282,9 @@ def test_warp_agrees_with_c_mujoco(bumps):
     warp = WarpPhysics(model, 2, substeps, varied, device)
     ours, theirs = (stepped(x, robot, 2, 12) for x in (warp, BatchPhysics(model, 2, substeps, varied)))
     torch.testing.assert_close(ours.qpos, theirs.qpos, atol=0.01, rtol=0)
-    torch.testing.assert_close(ours.sensordata[:, :24], theirs.sensordata[:, :24], atol=0.01, rtol=0)
+    feet, expected = (robot.readings(x.sensordata)[0] for x in (ours, theirs))
+    torch.testing.assert_close(feet.position, expected.position, atol=0.01, rtol=0)
+    torch.testing.assert_close(feet.up, expected.up, atol=0.03, rtol=0)  # three joints' errors add up
     assert (ours.qpos[0] - ours.qpos[1]).abs().max() > 0.05
 
 
