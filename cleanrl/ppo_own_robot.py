@@ -204,7 +204,7 @@ class Joystick:
         self.noise = self.tensor([SENSES[name].noise for name, size in sense_sizes(robot).items() for _ in range(size)])
         self.ramp = self.tensor(1)
         ends = [x if isinstance(x, list | tuple) else (x, x) for x in self.table.values()]
-        self.weights = self.tensor(ends)  # [term, 2]
+        self.weights = self.tensor(ends).T  # [2, term]
 
     def tensor(self, values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self.device)
@@ -326,7 +326,7 @@ class Joystick:
             "close_feet": (len(robot.feet) == 2) * (gap / (robot.feet[0, 1] - robot.feet[1, 1]) < 0.6).float(),
             "rest": is_resting * now["speeds"].abs().mean(1),
         }
-        weights = dict(zip(self.table, PERIOD * torch.lerp(*self.weights.T, self.ramp), strict=True))
+        weights = dict(zip(self.table, PERIOD * self.weights[0].lerp(self.weights[1], self.ramp), strict=True))
         state = state | {
             "command": torch.where(self.every(5, len(command)), self.commands(len(command)), command),
             "memory": remember(memory, command, targets - robot.home, robot.gait_frequency * PERIOD),
@@ -356,8 +356,9 @@ def ramp_at(progress: float, args: Args) -> float:
 def mlp(widths: list[int]) -> nn.Sequential:
     layers = nn.Sequential()
     for inputs, outputs in pairwise(widths):
-        layers.extend([nn.Linear(inputs, outputs), nn.Hardswish()])  # on a CPU, ELU would cost more than the physics
-        nn.init.kaiming_normal_(layers[-2].weight)
+        linear = nn.Linear(inputs, outputs)
+        nn.init.kaiming_normal_(linear.weight)
+        layers.extend([linear, nn.Hardswish()])  # on a CPU it is much quicker than ELU
     return layers[:-1]
 
 
