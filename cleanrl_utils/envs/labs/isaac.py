@@ -38,7 +38,8 @@ class IsaacSim:
         config.seed = int(np.random.SeedSequence([settings.seed, machine.rank()]).generate_state(1)[0]) >> 1
         if settings.max_episode_steps:
             config.episode_length_s = seconds(settings.max_episode_steps, config.sim.dt * config.decimation)
-        self.env: Any = gym.make(settings.env_id, cfg=config, render_mode=None).unwrapped
+        made: Any = gym.make(settings.env_id, cfg=config, render_mode=None)
+        self.env = made.unwrapped
         self.reset_envs = self.env._reset_idx
         self.env._reset_idx = self._observe_then_reset
         self.stepping = False
