@@ -26,11 +26,13 @@ def make(flags, make_env=fasttd3.make_env):
     return playground_vector.training_envs(make_env, tiny_args(flags), Restarts(), CPU)
 
 
-def played(task, backend, steps=8):
+def played(task, backend, steps=8, options=None):
     """The same starts and small random actions on any engine."""
     playground.jax_device(None)
     args = ppo_playground_jax.parse_args(["--env-id", task, "--env-backend", backend])
-    sim = MjxEnvs(ppo_playground_jax.make_env(args, False), args, 16, None, privileged=True)
+    env = ppo_playground_jax.make_env(args, False)
+    env.unwrapped._mjx_model = env.mjx_model.tree_replace(options or {})
+    sim = MjxEnvs(env, args, 16, None, privileged=True)
     actions = np.random.default_rng(0).uniform(-0.3, 0.3, (steps, sim.count, sim.action_size)).astype("f")
     return jax.device_get(jax.jit(lambda envs: jax.lax.scan(sim.step, sim.restart(envs), actions)[1])(sim.start(0)))
 
@@ -44,15 +46,20 @@ def gaps(ours, theirs):
     return found
 
 
+CONVERGED = {"opt.iterations": 100, "opt.ls_iterations": 50}
 DIFFERENT = {}
 
 
 @pytest.mark.parametrize("task", quick_for("CartpoleSwingup", among=TASKS))
 def test_c_mujoco_steps_each_task_as_mjx_does(task):
-    ours, theirs = played(task, "mujoco"), played(task, "jax")
-    jax.clear_caches()
-    print("gaps:", task, *gaps(ours, theirs))
-    assert not ours["broken"].any()
+    """Most robots' models stop the solver early, and each engine then stops somewhere else."""
+    for options in ({}, CONVERGED):
+        ours, theirs = (played(task, backend, options=options) for backend in ("mujoco", "jax"))
+        jax.clear_caches()
+        assert not ours["broken"].any()
+        print("gaps:", task, bool(options), *gaps(ours, theirs))
+        if max(gaps(ours, theirs)) <= 0.05:
+            break
     assert (max(gaps(ours, theirs)) > 0.05) == (task in DIFFERENT)
 
 
