@@ -16,13 +16,18 @@ from cleanrl_utils.machine import processor
 _ADVICE = r"\s*(TensorFloat32 tensor cores|Online softmax is disabled|RNN module weights are not part)"
 
 
-def set_up(args: Any, work: int | None = None, hashed_seed: bool = False, tf32: bool = False) -> torch.device:
+def set_up(
+    args: Any, work: int | None = None, hashed_seed: bool = False, tf32: bool = False, draws: bool = False
+) -> torch.device:
     """Choose the device, threads and precision, seed every generator, and check the tools that the flags ask for.
 
     `work` is a batch's size times a layer's width: small products gain nothing from more threads. `hashed_seed` gives
     torch a seed of its own in each of torchrun's processes. `tf32` allows a GPU's coarser float32 products.
+    `draws` says that the env may need GL for its observations.
     """
     settings = Settings.of(args)
+    if draws:
+        machine.choose_gl(True, settings.render)
     machine.set_up(settings)
     if settings.export_onnx:
         require_extra("--export-onnx", "onnx", "onnx", "onnxscript", "onnxruntime")

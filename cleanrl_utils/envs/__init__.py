@@ -21,6 +21,7 @@ class Takes(NamedTuple):
     actions: tuple[type, ...]  # kinds of space
     images: bool | None = False  # true if it needs one, None if it reads either kind, and false if it would flatten one
     last_masks: bool = False  # whether it needs the action mask of the observation at which a time limit fell
+    image_parts: bool = False  # whether it finds the images among an observation's parts, of any type
 
 
 class Sizes(NamedTuple):

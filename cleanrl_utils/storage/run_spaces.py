@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -22,6 +22,15 @@ class Part(TypedDict):
     start: NotRequired[list[int]]  # ...whose first place stands for this
 
 
+class Image(TypedDict):
+    """How a part is read as an image."""
+
+    channels: str  # "first" or "last"
+    layout: list[int]  # planes, height, width and colours
+    bounds: list[float]
+    is_bytes: bool  # whether uint8 holds it
+
+
 class Spaces(TypedDict):
     observation: list[Part]  # in the order in which they are joined into the policy's input
     obs_size: int
@@ -30,6 +39,8 @@ class Spaces(TypedDict):
     image: NotRequired[list[int]]  # frames, height, width and colours, if the observation is a uint8 image
     pixel_bounds: NotRequired[list[list[int]]]  # its lows and its highs: one for all pixels, or one for each
     masked: NotRequired[bool]  # whether the policy was trained with action masks
+    images: NotRequired[list[Image | None]]  # for each part, if the script looks for images among them...
+    dtypes: NotRequired[list[str]]  # ...and the type in which the env gives it
 
 
 _measured: dict[Path, Spaces] = {}  # of runs that have no record of their own
@@ -47,12 +58,36 @@ def image_layout(space: Any) -> tuple[int, ...] | None:
     """(frames, height, width, colours) of a uint8 image or a stack of them, or None for any other observation."""
     if not (isinstance(space, gym.spaces.Box) and space.dtype == np.uint8 and 2 <= len(space.shape) <= 4):
         return None
-    shape = space.shape
+    return layout(space.shape, channels_of(space.shape))
+
+
+def layout(shape: tuple[int, ...], channels: str) -> tuple[int, ...]:
+    """The same for any array of two to four axes, whose `channels` come "first" or "last"."""
     if len(shape) == 2:
         return (1, *shape, 1)
     frames = shape[0] if len(shape) == 4 else 1
     first, middle, last = shape[-3:]
-    return (frames * first, middle, last, 1) if _has_channels_first(first, middle, last) else (frames, *shape[-3:])
+    return (frames * first, middle, last, 1) if channels == "first" else (frames, first, middle, last)
+
+
+def channels_of(shape: tuple[int, ...]) -> str:
+    return "first" if len(shape) > 2 and _has_channels_first(*shape[-3:]) else "last"
+
+
+def grid_shape(space: Any) -> tuple[int, ...]:
+    """A part's shape once it is one-hot. Empty for a part whose flattened numbers form no grid."""
+    if isinstance(space, gym.spaces.MultiDiscrete) and space.nvec.ndim > 1 and np.ptp(space.nvec) == 0:
+        return (*space.shape, int(space.nvec.max()))
+    return tuple(map(int, space.shape)) if isinstance(space, gym.spaces.Box | gym.spaces.MultiBinary) else ()
+
+
+def is_image(space: Any, side: int = 5) -> bool:
+    """Whether one part, of any type, has the shape of an image with at least this height and width."""
+    shape = grid_shape(space)
+    if not 2 <= len(shape) <= 4:
+        return False
+    channels = "last" if isinstance(space, gym.spaces.MultiDiscrete) else channels_of(shape)
+    return min(layout(shape, channels)[1:3]) >= side
 
 
 def _has_channels_first(first: int, middle: int, last: int) -> bool:
@@ -91,8 +126,8 @@ def describe(observation_space: Any, action_space: Any, critic_obs_size: int | N
     size = gym.spaces.flatdim(observation_space)
     parts = list(_parts(observation_space, []))
     spaces = Spaces(observation=parts, obs_size=size, critic_obs_size=critic_obs_size or size, action=action)
-    if layout := image_layout(observation_space):
-        spaces["image"] = list(layout)
+    if image := image_layout(observation_space):
+        spaces["image"] = list(image)
         ends = observation_space.low.ravel(), observation_space.high.ravel()
         spaces["pixel_bounds"] = [(x[:1] if (x == x[0]).all() else x).tolist() for x in ends]
     return spaces
@@ -110,7 +145,7 @@ def of_envs(envs: Any) -> Spaces:
         _read_images_alike(spaces, *earlier)
     if envs.metadata.get("setup", {}).get("action_masks"):
         spaces["masked"] = True
-    return spaces
+    return spaces | envs.metadata.get("reading", {})
 
 
 def _read_images_alike(spaces: Spaces, folder: str, is_same_run: bool) -> None:
@@ -151,6 +186,16 @@ def action_space(spaces: Spaces) -> Any:
 
 def _name(part: Part) -> str:
     return "obs" + "".join(f"[{key!r}]" for key in part["keys"])
+
+
+def short_name(keys: Sequence[Any]) -> str:
+    """A part's name in flags and in an ONNX file: "camera", "arm.camera", "part_0" in a Tuple, or "observation"."""
+    return ".".join(f"part_{key}" if isinstance(key, int) else str(key) for key in keys) or "observation"
+
+
+def width(part: Part) -> int:
+    """How many of the flattened observation's numbers are this part's."""
+    return sum(part["classes"]) if "classes" in part else math.prod(part["shape"])
 
 
 def _listed(spaces: Spaces) -> str:

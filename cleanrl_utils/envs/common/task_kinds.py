@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from cleanrl_utils.envs import DISCRETE
+from cleanrl_utils.envs.gymnasium import parts
 from cleanrl_utils.storage import script_copies
 from cleanrl_utils.storage.run_spaces import image_layout
 
@@ -38,8 +39,12 @@ def _sentence(kind: str | None) -> str:
 
 
 def _of_spaces(observations: Any, actions: Any) -> str | None:
+    if isinstance(actions, gym.spaces.Discrete) and image_layout(observations):
+        return "image"
+    if observations is not None and any(parts.pictures(observations)):
+        return "image_parts"
     if isinstance(actions, gym.spaces.Discrete):
-        return "image" if image_layout(observations) else "discrete"
+        return "discrete"
     if isinstance(actions, DISCRETE):
         return "multi_discrete"
     return "box" if isinstance(actions, gym.spaces.Box) else None

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils.errors import EnvError
-from cleanrl_utils.storage.run_spaces import choices
+from cleanrl_utils.storage.run_spaces import choices, is_image
 
 Part = tuple[tuple[Any, ...], Any]  # the keys that lead to it through dicts and tuples, and its space
 
@@ -22,6 +22,14 @@ def leaves(space: gym.Space, keys: tuple[Any, ...] = ()) -> Iterator[Part]:
 
 def _name(keys: tuple[Any, ...]) -> str:
     return "obs" + "".join(f"[{key!r}]" for key in keys)
+
+
+def pictures(space: gym.Space, side: int = 5) -> Iterator[Part]:
+    """The parts that can only be images, with at least this side. A small table of floats may be stacked vectors."""
+    for keys, part in leaves(space):
+        is_table = len(part.shape or ()) == 2 and np.dtype(part.dtype).kind == "f"
+        if is_image(part, max(side, 64) if is_table else side):
+            yield keys, part
 
 
 def can_flatten(space: gym.Space) -> bool:

@@ -1,6 +1,5 @@
 """Whether an env's spaces suit the script that it was given to."""
 
-import sys
 from typing import Any
 
 import gymnasium as gym
@@ -10,7 +9,7 @@ from cleanrl_utils.envs.common import task_kinds
 from cleanrl_utils.envs.gymnasium import parts
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.flags import Settings
-from cleanrl_utils.storage.run_spaces import image_layout
+from cleanrl_utils.storage.run_spaces import image_layout, short_name
 
 
 def _is_raw_screen(env_id: str, observations: Any) -> bool:
@@ -35,8 +34,8 @@ def check(task: Any, settings: Settings, training: bool, takes: Takes) -> None:
         game = task_kinds.envpools_game(settings.env_id)
         remedy = f"give ppo_atari_envpool.py or pqn.py --env-id {game}, which has the standard preprocessing"
         raise UserError(f"--env-id {settings.env_id} shows one raw frame, and so no motion; {remedy}")
-    for _, leaf in parts.leaves(observations) if training and not (is_image and takes.images is not False) else ():
-        if isinstance(leaf, gym.spaces.Box) and len(leaf.shape) > 1 and leaf.low.size >= 1024:
-            what = f"an observation of shape {leaf.shape} looks like an image, and is flattened into an MLP"
-            better = other if is_image and isinstance(actions, gym.spaces.Discrete) else ""
-            print(f"warning: {what}, which seldom learns from pixels{better}.", file=sys.stderr)
+    flattens = not takes.image_parts and not (is_image and takes.images is not False)
+    for keys, part in parts.pictures(observations, side=16) if training and flattens and not settings.resume else ():
+        what = f"--env-id {settings.env_id}: {short_name(keys)} is an image of shape {part.shape}"
+        remedy = "use ppo_pixels.py. If it is no image, flatten it with a wrapper in a copy's make_env"
+        require(gym.spaces.flatdim(part) < 1024, f"{what}, and this script would give it no convolutions; {remedy}")
