@@ -20,14 +20,15 @@ import numpy as np
 from cleanrl_utils import cli, evaluation
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.flags import Settings
-from cleanrl_utils.storage import run_folder, run_spaces, script_copies
+from cleanrl_utils.storage import imports, run_folder, run_spaces, script_copies
 
 
-def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.ndarray]:
+def load(run: str | Path, script: str | Path | None = None, sampling: bool = False) -> Callable[..., np.ndarray]:
     """A function from what the env observes, once or as a batch, to the action without noise. It runs on the CPU.
 
     A policy that was trained with masks needs `act(observation, mask=...)`. One with memory keeps it between calls, and
-    clears it for `act(observation, first=True)`, or for the rows of a batch where `first` is true.
+    clears it for `act(observation, first=True)`, or for the rows of a batch where `first` is true. With `sampling`,
+    a softmax policy draws its actions as under --eval-sampling, from torch's generator.
 
     `run` is a run folder, or `hf://owner/name@revision`. No code is taken from it: if a modified copy of a script
     trained it, give your copy's path as `script`. Bad input raises `cleanrl_utils.errors.UserError`.
@@ -37,9 +38,9 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
     module = imported(script_copies.find(Path(folder), config, script, "script=PATH"))
     require(hasattr(module, "load_policy"), f"{module.__file__} has no load_policy(folder, args); copy today's from it")
     args = module.parse_args(["--evaluate", folder, "--no-cuda"])
-    env_module, colon, _ = args.env_id.partition(":")
+    env_module = imports.module_in(args.env_id)
     require(
-        "spaces" in config or not colon or env_module in sys.modules,
+        "spaces" in config or not env_module or env_module in sys.modules,
         f"{folder} does not record its env's spaces, so the env must be made: import {env_module} first",
     )
     torch = sys.modules.get("torch")
@@ -48,7 +49,9 @@ def load(run: str | Path, script: str | Path | None = None) -> Callable[..., np.
     spaces = run_spaces.of_run(folder)
     assert spaces
     is_torch = hasattr(network, "named_parameters")
-    forward = evaluation.Player(network.eval()) if is_torch else lambda rows, mask, first: network(rows)
+    require(not sampling or (is_torch and "eval_sampling" in vars(args)), "this policy cannot sample its actions")
+    keywords = {"sampling": True} if sampling else {}
+    forward = evaluation.Player(network.eval(), **keywords) if is_torch else lambda rows, mask, first: network(rows)
     dtype = np.float64 if getattr(network, "takes_float64", False) else np.float32
 
     def act(observation: Any, mask: Any = None, first: Any = False) -> np.ndarray:
