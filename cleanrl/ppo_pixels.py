@@ -83,6 +83,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
         batch = f"--num-envs x --num-steps = {self.batch_size}"
         require(self.minibatch_size >= 2, f"--num-minibatches must be at most half of {batch}")
         require(self.total_timesteps >= self.batch_size, f"--total-timesteps must be at least {batch}")
+        require(has_cameras(self.env_id) or not self.camera, "--camera is for dm_control's tasks")
 
 
 def make_env(env_id: str, render_mode: str | None = None, args: Args | None = None, training: bool = False) -> gym.Env:

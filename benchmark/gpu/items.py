@@ -26,6 +26,7 @@ FASTTD3 = "--preset fast --no-amp --no-bf16"  # mixed precision would hide a dif
 FLASHSAC = "--preset fast --no-bf16 --num-envs 4 --learning-starts 256"
 PENDULUMS = "--env-id Pendulum-v1 --env-backend gymnasium --num-workers 0"
 CARTPOLES = "--env-backend gymnasium --num-steps 32 --update-epochs 2"
+PICTURES = "--env-id benchmark.speed.image_tasks:CameraAndSpeed-v0 --frame-stack 2 --random-shift 1"
 LOCOMOTION = "--num-envs 8 --num-steps 8 --update-epochs 1"
 OWN_ROBOT = "--num-envs 4 --num-steps 8 --num-minibatches 2 --update-epochs 1"
 CHECKS = {  # script: modules, flags, and --total-timesteps for at least two iterations that learn, to resume between
@@ -48,6 +49,7 @@ CHECKS = {  # script: modules, flags, and --total-timesteps for at least two ite
     "td3_continuous_action": (GYMNASIUM, DDPG, 266),
     "sac_continuous_action": (GYMNASIUM, DDPG, 266),
     "ppo_atari_envpool": (("envpool",), "--num-steps 8 --update-epochs 1", 128),
+    "ppo_pixels": (GYMNASIUM, f"{PICTURES} --num-steps 16 --update-epochs 1", 256),
     "ppo": (GYMNASIUM, CARTPOLES, 256),
     "ppo_lstm": (GYMNASIUM, CARTPOLES, 512),
     "pqn": (GYMNASIUM, CARTPOLES, 256),

@@ -45,6 +45,7 @@ BANDS = {
     "ppo_lstm": Band("ppo_lstm_fast", "small_tasks:CartPoleNoVel-v1", DISCRETE),
     "dqn": Band("dqn_fast", "CartPole-v1", DISCRETE),
     "pqn": Band("pqn_fast", "CartPole-v1", DISCRETE),
+    "ppo_pixels": Band("ppo_pixels_fast", "benchmark.speed.image_tasks:CameraAndSpeed-v0", DISCRETE),
     "ppo_atari_envpool": Band("ppo_atari_fast", "Pong-v5", "--preset fast"),
     "ppo_atari_envpool_xla_jax": Band(
         "ppo_atari_envpool_xla_jax",

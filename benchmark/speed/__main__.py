@@ -5,6 +5,8 @@ python -m benchmark.speed --algorithm ddpg              # both DDPG scripts besi
 python -m benchmark.speed --algorithm discrete          # PPO, DQN and recurrent PPO beside the same and sb3-contrib
 python -m benchmark.speed --algorithm solving           # PPO's time to solve two tasks, beside the RL Zoo's settings
 python -m benchmark.speed --algorithm atari             # PPO on Atari beside Stable-Baselines3
+python -m benchmark.speed --algorithm images            # ppo_pixels.py beside its MultiInputPolicy
+python -m benchmark.speed --algorithm image_scores      # that script's scores, with a seed for each round
 python -m benchmark.speed --algorithm ppo_playground    # both PPO scripts for Playground beside Brax
 python -m benchmark.speed --algorithm native            # Playground on C MuJoCo beside Brax and the release
 python -m benchmark.speed --algorithm engines           # its smallest tasks on C MuJoCo and on MJX
@@ -34,6 +36,8 @@ BENCHMARKS = {  # module, function, default task
     "discrete": ("discrete", "speed", "CartPole-v1"),
     "solving": ("discrete", "time_to_solve", ""),
     "atari": ("atari", "main", "Breakout-v5"),
+    "images": ("images", "speed", ""),
+    "image_scores": ("images", "scores", ""),
     "ppo_playground": ("playground", "main", "CartpoleBalance"),
     "native": ("native", "main", ""),
     "engines": ("native", "engines", ""),

@@ -25,6 +25,7 @@ SHARED = {
     ("ppo_locomotion", "ppo_own_robot"): "ramp_at Normaliser gaussian_log_prob compute_gae gradient_step learn",
     ("ppo", "ppo_lstm"): f"{SOFTMAX} compute_gae merge_moments scale_rewards",
     ("ppo", "ppo_atari_envpool"): "pick compute_gae gradient_step learn",
+    ("ppo", "ppo_pixels"): "compute_gae merge_moments scale_rewards gradient_step",
     ("pqn", "ppo_atari_envpool"): "masked convolutions export_onnx load_policy evaluate",
     ("pqn", "dqn"): "epsilon_at masked",
     ("dqn", "ddpg_continuous_action"): "move_towards",

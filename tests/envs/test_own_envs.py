@@ -101,19 +101,10 @@ def test_a_rare_nan_in_evaluation_is_left_out(capsys):
     assert "1 of 3 evaluation episodes" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("flags", "warning"),
-    [
-        ("odd_envs:Camera-v0", "looks like an image"),
-        ("odd_envs:Lopsided-v0", None),
-        ("Pendulum-v1", None),
-        ("Humanoid-v5", None),
-    ],
-)
-def test_warnings(flags, warning, capsys):
-    with make(f"--env-id {flags}"):
-        errors = capsys.readouterr().err
-    assert warning in errors if warning else errors == ""
+@pytest.mark.parametrize("task", ["odd_envs:Camera-v0", "odd_envs:Lopsided-v0", "Pendulum-v1", "Humanoid-v5"])
+def test_these_need_no_warning(task, capsys):
+    with make(f"--env-id {task}"):
+        assert capsys.readouterr().err == ""
 
 
 @each_gymnasium_script
@@ -237,7 +228,7 @@ KINDS = {
     "CheetahRun": "playground",
     "Pong-v5": "atari|pqn",
     "MTBench-meta-world-v2-mt10": "multitask",
-    "dm_control/walker-run-v0": "continuous_action|ddpg",
+    "dm_control/walker-run-v0": "continuous_action|ddpg|pixels",
 }
 
 

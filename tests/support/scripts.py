@@ -52,6 +52,7 @@ FORMAT_2 |= {
     "flashsac_playground": f"{FLASHSAC} --env-id CartpoleBalance --num-envs 4 --num-eval-envs 2",
 }
 TINY = FORMAT_2 | {"ppo_playground_slm_lab": f"{PLAYGROUND} {playground.SLM_LAB} --no-compile"}
+TINY["ppo_pixels"] = f"{ON_POLICY} --env-id discrete_envs:Lamp-v0 --hidden-size 8 --channels 2"
 ROBOTS = helpers.ROOT / "tests/data/robots"
 TINY["ppo_own_robot"] = f"{ON_POLICY} --hidden-sizes 8 --num-eval-envs 2 --robot {ROBOTS}/four.xml"
 
