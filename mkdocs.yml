@@ -44,6 +44,7 @@ nav:
       - Legged robots: locomotion.md
       - PPO for discrete actions: discrete.md
       - DQN and PQN: dqn.md
+      - PPO on images and vectors: pixels.md
       - PPO on Atari: atari.md
   - Coming from CleanRL or FastTD3: departures.md
   - Flags and run folders: runs.md

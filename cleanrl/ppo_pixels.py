@@ -472,7 +472,7 @@ def evaluate(args: Args) -> dict[str, float]:
 TASKS: cli.Table = {"dm_control/*": {"frame_stack": 3, "ent_coef": 0.0}}  # one picture shows no motion
 FAST: cli.Table = {
     "*": {
-        "total_timesteps": 200_000,
+        "total_timesteps": 150_000,
         "bf16": True,
         "num_envs": 32,
         "num_steps": 32,

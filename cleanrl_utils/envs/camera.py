@@ -16,7 +16,7 @@ def has_cameras(env_id: str) -> bool:
 
 
 class Camera(gym.ObservationWrapper):
-    """Observes only a square RGB picture. It has no shadows, reflections or anti-aliasing, which cost most on a CPU."""
+    """Observes only a square RGB picture. It has no shadows or reflections, and coarse curves, to be quick on a CPU."""
 
     def __init__(self, env: gym.Env, number: int, size: int) -> None:
         super().__init__(env)
@@ -28,7 +28,7 @@ class Camera(gym.ObservationWrapper):
         require(number < physics.model.ncam, f"--camera must be below {physics.model.ncam}: the task has that many")
         vars(physics).pop("_make_rendering_contexts", None)  # gym_task.make keeps an env that is not filmed from GL
         quality = physics.model.vis.quality
-        quality.shadowsize = quality.offsamples = 0
+        quality.shadowsize = 0
         quality.numslices, quality.numstacks, quality.numquads = 12, 6, 1
         if not env.render_mode:
             physics.model.vis.global_.offwidth = physics.model.vis.global_.offheight = size
