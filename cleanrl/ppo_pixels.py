@@ -68,7 +68,6 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     action_masks: bool = True  # obey the env's action_masks(), or its info["action_mask"], if it has either
     eval_sampling: bool = False  # sample the actions in evaluation, as in training, rather than take the likeliest
     bf16: bool = False  # convolutions and products in bfloat16, on a CPU that has it in hardware
-    torch_deterministic: bool = True  # make cuDNN deterministic
 
     @property
     def batch_size(self) -> int:
@@ -135,7 +134,8 @@ class VectorNormaliser(nn.Module):
         self.mean[:], self.var[:], self.count[:] = merge_moments(self.mean, self.var, self.count, obs)
 
     def forward(self, obs: Tensor) -> Tensor:
-        return obs.where(self.one_hot, (obs - self.mean) / (self.var + 1e-8).sqrt()).float().clamp(-10, 10)
+        scale = self.var.sqrt() + 1e-12 * self.mean.abs() + 1e-30  # a fixed epsilon would drown tiny units
+        return obs.where(self.one_hot, (obs - self.mean) / scale).float().clamp(-10, 10)
 
 
 def encoder(shape: tuple[int, ...], args: Args) -> nn.Sequential:

@@ -68,7 +68,7 @@ def _row(task: str, contender: str, runs: list[dict[str, Any]]) -> dict[str, str
         "cpu_seconds": [f"{x['marks'][-1][0]:.0f}" for x in runs],
     }
     steps = f"{statistics.fmean(x['marks'][-1][1] for x in runs):.0f}"
-    return {"name": task, "contender": contender, "steps": steps} | {k: ", ".join(x) for k, x in columns.items()}
+    return {"contender": contender, "steps": steps} | {k: ", ".join(x) for k, x in columns.items()}
 
 
 def scores(task: str, seeds: int, output: Path) -> None:

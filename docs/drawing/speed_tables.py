@@ -10,6 +10,7 @@ Table = list[list[str]]
 SCRIPTS = [path.stem for path in Path(__file__).parents[2].glob("cleanrl/[!_]*.py")]
 NAMES = {
     "sb3": "Stable-Baselines3",
+    "sb3_defaults": "Stable-Baselines3, with its own network and settings",
     "sbx": "SBX",
     "brax": "Brax's PPO",
     "simulator": "Simulator alone",
@@ -109,6 +110,15 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "× Stable-Baselines3": "{times_sb3:.2f}",
         "Start-up, cold (s)": "{startup_cold_s:.0f}",
         "Peak (MB)": "{peak_mb:,.0f}",
+    },
+    "speed_images": {"Picture": "{side:.0f} × {side:.0f} × 3", **RATE, "× Stable-Baselines3": "{times_sb3:.2f}"},
+    "images_*": {
+        "Task": "{task}",
+        "Contender": "{contender}",
+        "Transitions": "{steps:,.0f}",
+        "Score, by seed": "{scores}",
+        "Share of episodes paid": "{paid_shares}",
+        "CPU seconds": "{cpu_seconds}",
     },
     "speed_release": {
         "Script": "{script}",

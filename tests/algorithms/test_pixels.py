@@ -148,9 +148,10 @@ def test_pixels_lose_their_mean_and_are_scaled_by_their_channels_range():
 
 
 def test_only_what_is_not_one_hot_is_standardised():
-    normaliser = script.VectorNormaliser(2)
-    normaliser.observe(torch.tensor([[0, 1e8], [1, 1e8 + 0.5]], dtype=torch.float64))
-    assert normaliser(torch.tensor([[1, 1e8 + 0.75]], dtype=torch.float64)).tolist() == [approx([1, 2])]
+    normaliser = script.VectorNormaliser(3)
+    normaliser.observe(torch.tensor([[0, 1e8, 1e-9], [1, 1e8 + 0.5, 3e-9]], dtype=torch.float64))
+    found = normaliser(torch.tensor([[1, 1e8 + 0.75, 5e-9]], dtype=torch.float64))
+    assert found.tolist() == [approx([1, 2, 3], rel=1e-3)]
 
 
 def test_each_image_is_shifted_by_itself_with_its_edge_repeated():
