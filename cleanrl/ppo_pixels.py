@@ -3,7 +3,6 @@
 Each image gets convolutions that fit its size, and the other parts a normaliser. The policy and the value share the sum
 of their features. Random shifts (Laskin et al. 2020, arxiv.org/abs/2004.14990) are an option.
 
-    python cleanrl/ppo_pixels.py --env-id minigrid:MiniGrid-DoorKey-6x6-v0 --leave-out mission --preset fast
     python cleanrl/ppo_pixels.py --env-id dm_control/cartpole-balance-v0 --camera 0 --preset fast
 """
 
@@ -482,7 +481,8 @@ FAST: cli.Table = {
         "update_epochs": 3,
     },
     "dm_control/*": {"screen_size": 48, "num_envs": 16, "num_steps": 64, "gamma": 0.97, "gae_lambda": 0.9},
-    "*MiniGrid-* *MinAtar/*": {"total_timesteps": 1_000_000},
+    "*MiniGrid-*": {"total_timesteps": 400_000},
+    "*MinAtar/*": {"total_timesteps": 1_500_000},
 }
 
 

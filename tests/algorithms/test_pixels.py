@@ -284,12 +284,15 @@ SLOW = pytest.mark.slow
 )
 def test_the_loaded_policy_and_the_onnx_file_take_the_envs_own_parts(task, options, flags, inputs, tmp_path):
     flags = f"--env-id picture_envs:{task}-v0 --env-kwargs {options} {flags} --hidden-size 32 --export-onnx"
+    flags += " --learning-rate 1e-9"  # the first weights tell observations apart
     folder, args = TINY.train(tmp_path, flags), TINY.args(flags)
     act, session = policy.load(folder), onnxruntime.InferenceSession(folder / "policy.onnx")
     assert [x.name for x in session.get_inputs()] == inputs.split()
     parts = json.loads(session.get_modelmeta().custom_metadata_map["spaces"])["observation"]
     memory = session.get_inputs()[-1]
-    given = {memory.name: np.zeros((1, memory.shape[1]), "f8" if "double" in memory.type else "f4")}
+    given = {}
+    if "--frame-stack" in flags:
+        given[memory.name] = np.zeros((1, memory.shape[1]), "f8" if "double" in memory.type else "f4")
     env = gym.make(args.env_id, **args.env_kwargs).unwrapped
     obs, _ = env.reset(seed=0)
     actions = []

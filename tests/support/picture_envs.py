@@ -73,7 +73,7 @@ class Noise(Quiz):
 
     def show(self):
         if self.kind == "orders":
-            return {"orders": "name it", "picture": np.full((5, 5, 3), self.answer, np.uint8)}
+            return {"orders": "name it", "picture": self.np_random.integers(256, size=(5, 5, 3), dtype=np.uint8)}
         self.observation_space.seed(int(self.np_random.integers(2**30)))
         obs = self.observation_space.sample()
         return obs | {"action_mask": np.eye(4, dtype=np.int8)[self.answer]} if self.kind == "masked" else obs
