@@ -51,7 +51,6 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     ent_coef: float = 0.01  # weight of the entropy bonus
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
     max_grad_norm: flags.Positive = 0.5  # limit on the gradient's norm
-    target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
     norm_reward: bool = True  # divide rewards by the running deviation of the discounted return
     frame_stack: Annotated[int, flags.Range(1, 64)] = 1  # how many of the latest observations the network sees
     random_shift: flags.Few = 0  # in the loss, move each image by up to this many pixels
@@ -389,8 +388,6 @@ def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[
         for rows in torch.randperm(args.batch_size).to(device).split(args.minibatch_size):
             metrics = gradient_step(agent, optimiser, batch, rows, args)
             clipfracs.append(metrics["clipfrac"])
-        if args.target_kl is not None and metrics["approx_kl"] > args.target_kl:
-            break
     metrics["clipfrac"] = torch.stack(clipfracs).mean()
     metrics["explained_variance"] = 1 - batch["advantages"].var() / batch["returns"].var()
     return {f"losses/{name}": value for name, value in metrics.items()}
@@ -480,7 +477,8 @@ FAST: cli.Table = {
         "learning_rate": 1e-3,
         "update_epochs": 3,
     },
-    "dm_control/*": {"screen_size": 48, "num_envs": 16, "num_steps": 64, "gamma": 0.97, "gae_lambda": 0.9},
+    "dm_control/*": {"screen_size": 48, "num_envs": 8, "num_steps": 256, "num_minibatches": 8, "update_epochs": 4},
+    "dm_control/cartpole-*": {"total_timesteps": 300_000, "learning_rate": 6e-4, "gamma": 0.97, "gae_lambda": 0.9},
     "*MiniGrid-*": {"total_timesteps": 400_000},
     "*MinAtar/*": {"total_timesteps": 1_500_000},
 }
