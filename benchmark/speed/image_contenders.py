@@ -1,6 +1,6 @@
 """ppo_pixels.py or its peer, each run as a process by images.py.
 
-    python -m benchmark.speed.image_contenders ours|sb3|sb3_defaults SECONDS [the script's flags]
+    python -m benchmark.speed.image_contenders ours|sb3 SECONDS [the script's flags]
 
 A peer stops after SECONDS of CPU time, or with 0 at --total-timesteps. The last line of output has the returns of the
 evaluation, and (CPU seconds, transitions so far) for each iteration.
@@ -78,8 +78,8 @@ def same_network(args: script.Args) -> dict[str, Any]:
     return {"features_extractor_class": Extractor, "net_arch": []}
 
 
-def peer(args: script.Args, seconds: float, defaults: bool) -> tuple[Marks, list[float]]:
-    """With the script's network, batches and settings, or else with all of its own `defaults`."""
+def peer(args: script.Args, seconds: float) -> tuple[Marks, list[float]]:
+    """With the script's network, batches and settings."""
     from stable_baselines3 import PPO
     from stable_baselines3.common.callbacks import BaseCallback
     from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
@@ -102,8 +102,8 @@ def peer(args: script.Args, seconds: float, defaults: bool) -> tuple[Marks, list
     settings |= {"n_steps": args.num_steps, "batch_size": args.minibatch_size, "n_epochs": args.update_epochs}
     settings |= {"learning_rate": learning_rate, "clip_range": args.clip_coef, "policy_kwargs": same_network(args)}
     settings["vf_coef"] = args.vf_coef / 2  # its value loss lacks the half
-    envs = envs if defaults else VecNormalize(envs, norm_obs=False, gamma=args.gamma)
-    model = PPO("MultiInputPolicy", envs, seed=args.seed, device="cpu", **({} if defaults else settings))
+    envs = VecNormalize(envs, norm_obs=False, gamma=args.gamma)
+    model = PPO("MultiInputPolicy", envs, seed=args.seed, device="cpu", **settings)
     model.learn(10**12 if seconds else args.total_timesteps, callback=Stopwatch())
     if not args.eval_episodes:
         return marks, []
@@ -118,7 +118,7 @@ def peer(args: script.Args, seconds: float, defaults: bool) -> tuple[Marks, list
 
 def main(contender: str, seconds: str, *flags: str) -> dict[str, Any]:
     args = script.parse_args(list(flags))
-    marks, returns = ours(args) if contender == "ours" else peer(args, float(seconds), contender == "sb3_defaults")
+    marks, returns = ours(args) if contender == "ours" else peer(args, float(seconds))
     return {"marks": marks, "returns": returns}
 
 

@@ -82,7 +82,7 @@ def scores(task: str, seeds: int, output: Path) -> None:
         with tempfile.TemporaryDirectory() as cache:
             own = [run("ours", x, cache) for x in flags]
             rows = [_row(name, "ppo_pixels", own)]
-            for peer in ("sb3", "sb3_defaults") if "stable_baselines3" in packages else ():
-                theirs = [run(peer, x, cache, ours["marks"][-1][0]) for x, ours in zip(flags, own, strict=True)]
-                rows.append(_row(name, peer, theirs))
+            if "stable_baselines3" in packages:
+                theirs = [run("sb3", x, cache, ours["marks"][-1][0]) for x, ours in zip(flags, own, strict=True)]
+                rows.append(_row(name, "sb3", theirs))
         write_table(rows, output / f"images_{name}.csv", name)

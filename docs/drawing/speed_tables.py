@@ -10,7 +10,6 @@ Table = list[list[str]]
 SCRIPTS = [path.stem for path in Path(__file__).parents[2].glob("cleanrl/[!_]*.py")]
 NAMES = {
     "sb3": "Stable-Baselines3",
-    "sb3_defaults": "Stable-Baselines3, with its own network and settings",
     "sbx": "SBX",
     "brax": "Brax's PPO",
     "simulator": "Simulator alone",
