@@ -128,7 +128,7 @@ class VectorNormaliser(nn.Module):
         self.one_hot = nn.Buffer(torch.ones(size).bool())
 
     def observe(self, obs: Tensor) -> None:
-        self.one_hot &= ((obs == 0) | (obs == 1)).all(0)
+        self.one_hot[:] &= ((obs == 0) | (obs == 1)).all(0)
         self.mean[:], self.var[:], self.count[:] = merge_moments(self.mean, self.var, self.count, obs)
 
     def forward(self, obs: Tensor) -> Tensor:

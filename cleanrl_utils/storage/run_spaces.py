@@ -145,7 +145,11 @@ def of_envs(envs: Any) -> Spaces:
         _read_images_alike(spaces, *earlier)
     if envs.metadata.get("setup", {}).get("action_masks"):
         spaces["masked"] = True
-    return spaces | envs.metadata.get("reading", {})
+    if reading := envs.metadata.get("reading"):  # the script's own, in place of our guess
+        spaces.pop("image", None)
+        spaces.pop("pixel_bounds", None)
+        spaces.update(reading)
+    return spaces
 
 
 def _read_images_alike(spaces: Spaces, folder: str, is_same_run: bool) -> None:

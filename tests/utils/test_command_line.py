@@ -174,7 +174,8 @@ def test_every_flag_can_come_from_a_wandb_sweep_agent(name):
     script = load(name)
     wanted = vars(script.parse_args([]))
     wanted |= {key: not x for key, x in wanted.items() if isinstance(x, bool) and key != "render"}
-    wanted |= {key: [3, 5] for key, x in wanted.items() if isinstance(x, list)} | {"hf_publish": ["map", "wind"]}
+    wanted |= {key: [3, 5] for key, x in wanted.items() if isinstance(x, list)}
+    wanted |= {key: ["map", "wind"] for key in wanted.keys() & {"hf_publish", "leave_out"}}
     wanted |= {key: {"wind": True, "map": "a b"} for key in wanted.keys() & {"env_kwargs"}}
     assert vars(script.parse_args([f"--{key}={value}" for key, value in wanted.items()])) == wanted
 
