@@ -110,6 +110,15 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "Start-up, cold (s)": "{startup_cold_s:.0f}",
         "Peak (MB)": "{peak_mb:,.0f}",
     },
+    "speed_images": {"Picture": "{side:.0f} × {side:.0f} × 3", **RATE, "× Stable-Baselines3": "{times_sb3:.2f}"},
+    "images_*": {
+        "Task": "{task}",
+        "Contender": "{contender}",
+        "Transitions": "{steps:,.0f}",
+        "Score, by seed": "{scores}",
+        "Share of episodes paid": "{paid_shares}",
+        "CPU seconds": "{cpu_seconds}",
+    },
     "speed_release": {
         "Script": "{script}",
         "Settings": "{settings}",
