@@ -60,6 +60,7 @@ GO1 = "--env-id Go1JoystickFlatTerrain"
 G1 = "--env-id G1JoystickFlatTerrain"
 CHEETAH_RUN = "--env-id CheetahRun"
 PONG = "--env-id Pong-v5"
+WARP = "--env-backend warp"
 HALF_CHEETAH = "--env-id HalfCheetah-v4"
 SOON = "--env-id CartpoleBalance --max-episode-steps 20"  # a task that a CPU compiles in seconds
 TINY = {  # script: the flags and the `tiny_lengths` of a rehearsal
@@ -91,7 +92,7 @@ LEANRL_PONG = 6809  # steps/s on an H100, from github.com/pytorch-labs/LeanRL
 
 def _timed(name: str, script: str, measure: str, flags: str, goal: float = 0, more_tiny: str = "") -> Item:
     tiny, tiny_length = TINY[script]
-    modules = CHECKS[script][0]
+    modules = CHECKS[script][0] + ("warp",) * (WARP in flags)
     lengths = (WARM[script],), (tiny_length,)
     return Item(name, script, measure, modules, flags, f"{tiny} {more_tiny}", *lengths, goal)
 
@@ -100,6 +101,10 @@ def _learning(name: str, script: str, flags: str, goal: float) -> Item:
     length = 32 if script == "fasttd3_playground" else 3 * TINY[script][1]  # FastTD3 counts iterations
     tiny = f"--total-timesteps {length} --eval-episodes 2"
     return _timed(f"learn_{name}", script, "learn", flags, goal, tiny)._replace(seconds=1800)
+
+
+def _cheetahs(name: str, measure: str, flags: str) -> Item:
+    return _timed(name, "fasttd3_playground", measure, f"{CHEETAH_RUN} {flags}", 1.6 * EARLIER_FASTTD3)
 
 
 def _walking(robot: str, file: str, seconds: float) -> Item:
@@ -124,22 +129,24 @@ _QUEUE = [
     ),
     _walking("g1", "unitree_g1/scene_mjx.xml", 120),
     _walking("go1", "unitree_go1/scene.xml", 30),
-    _timed("speed_ppo_go1", "ppo_playground_jax", "against_brax", GO1, 1.3),
-    _learning("ppo_go1", "ppo_playground_jax", f"{GO1} --eval-interval 1e7", 25),
-    _timed("speed_fasttd3", "fasttd3_playground", "rate", CHEETAH_RUN, 1.6 * EARLIER_FASTTD3),
-    _timed("speed_fasttd3_overlap", "fasttd3_playground", "rate", f"{CHEETAH_RUN} --overlap", 1.6 * EARLIER_FASTTD3),
-    _learning("fasttd3_cheetah", "fasttd3_playground", f"{CHEETAH_RUN} --overlap --eval-interval 2000", 800),
+    _timed("speed_ppo_go1", "ppo_playground_jax", "against_brax", f"{GO1} {WARP}", 1.3),
+    _learning("ppo_go1", "ppo_playground_jax", f"{GO1} {WARP} --eval-interval 1e7", 25),
+    _cheetahs("speed_fasttd3", "rate", ""),
+    _cheetahs("speed_fasttd3_overlap", "rate", "--overlap"),
+    _cheetahs("speed_fasttd3_warp", "rate", f"--overlap {WARP}"),
+    _cheetahs("speed_fasttd3_padded", "padded_rate", f"--overlap {WARP}"),
+    _learning("fasttd3_cheetah", "fasttd3_playground", f"{CHEETAH_RUN} {WARP} --overlap --eval-interval 2000", 800),
     _timed("speed_pong", "ppo_atari_envpool", "rate", PONG, LEANRL_PONG),
     _learning("pong", "ppo_atari_envpool", f"{PONG} --preset fast --eval-interval 5e5", 18),
-    _learning("locomotion_go1", "ppo_locomotion", "--eval-interval 5e6", 28),
-    _learning("flashsac_g1", "flashsac_playground", f"{G1} --overlap --eval-interval 5e6", 30),
-    _learning("fasttd3_g1", "fasttd3_playground", f"{G1} --overlap", 30),
+    _learning("locomotion_go1", "ppo_locomotion", f"{WARP} --eval-interval 5e6", 28),
+    _learning("flashsac_g1", "flashsac_playground", f"{G1} {WARP} --overlap --eval-interval 5e6", 30),
+    _learning("fasttd3_g1", "fasttd3_playground", f"{G1} {WARP} --overlap", 30),
     Item("check_bridge", "fasttd3_playground", "bridge", ("jax",), seconds=120),
     *(Item(f"check_{name}", name, "agree", *check[:2], lengths=check[2:]) for name, check in CHECKS.items()),
     _timed("cpu_rpo_continuous_action", "rpo_continuous_action", "against_cpu", HALF_CHEETAH),
     *(_timed(f"cpu_{name}", name, "against_cpu", f"{HALF_CHEETAH} --learning-starts 500") for name in OFF_POLICY),
-    _learning("fasttd3_go1", "fasttd3_playground", f"{GO1} --overlap --eval-interval 2000", 25),
-    _learning("flashsac_go1", "flashsac_playground", f"{GO1} --overlap --eval-interval 2.5e6", 25),
+    _learning("fasttd3_go1", "fasttd3_playground", f"{GO1} {WARP} --overlap --eval-interval 2000", 25),
+    _learning("flashsac_go1", "flashsac_playground", f"{GO1} {WARP} --overlap --eval-interval 2.5e6", 25),
     _learning("flashsac_halfcheetah", "flashsac_continuous_action", f"{HALF_CHEETAH} --eval-interval 25000", 9600),
 ]
 ITEMS = {item.name: item for item in _QUEUE}

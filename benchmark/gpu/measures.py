@@ -53,8 +53,16 @@ def rate(job: Job) -> dict[str, Any]:
     return _outcome(speed >= job.item.goal, figure, steps_per_second=speed)
 
 
+def padded_rate(job: Job) -> dict[str, Any]:
+    """With the sizes of every matrix product padded for the tensor cores, as from 101 atoms to 104."""
+    from torch._inductor import config
+
+    with mock.patch.object(config, "force_shape_pad", True):
+        return rate(job)
+
+
 def against_brax(job: Job) -> dict[str, Any]:
-    """Both compile. Then Brax's PPO is timed, on the simulator that Playground gives it, and ours straight after."""
+    """Both compile. Then Brax's PPO is timed on the same simulator, and ours straight after."""
     args = job.script.parse_args(job.flags)
     peer: list[float] = []
 

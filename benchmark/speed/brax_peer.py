@@ -46,12 +46,11 @@ def _device_put_replicated(tree: Any, devices: list[Any]) -> Any:
 
 
 def run(args: Any, mark: Callable[[int], None], iterations_between_marks: int = 1) -> None:
-    """Train, and call `mark` with the transitions so far. On a GPU, `auto` is Playground's default, which is Warp."""
+    """Train, and call `mark` with the transitions so far. It is on MJX, unless --env-backend is warp."""
     from brax.training.agents.ppo import networks, train
     from mujoco_playground import wrapper
 
-    on_warp = args.env_backend == "warp" or (args.env_backend == "auto" and jax.default_backend() == "gpu")
-    task = stock_task(args.task, "warp" if on_warp else "jax")
+    task = stock_task(args.task, "warp" if args.env_backend == "warp" else "jax")
 
     def report(step: int, _: object, params: Any) -> None:
         jax.block_until_ready(params)

@@ -7,7 +7,7 @@ from benchmark.gpu import results
 from benchmark.gpu.items import CHECKS, ITEMS
 
 Table = list[list[str]]
-KINDS = {"check": "checked", "speed": "timed", "cpu": "timed", "learn": "trained to its goal"}
+KINDS = dict.fromkeys(("speed", "cpu", "bridge"), "timed") | dict.fromkeys(("learn", "walk"), "trained to its goal")
 
 
 def _text(value: str) -> str:
@@ -20,13 +20,16 @@ def tables(root: Path) -> dict[str, Table]:
         current = result["script_version"] == results.version(result["script"])
         newest[result["item"], result["card"]] = result | {"current": current}
 
-    items = [["Item", "Card", "Result"]]
+    names: dict[tuple[str, str], list[str]] = {}  # the items that have the same to say share a row
     for name in ITEMS:
         for (_, card), result in (pair for pair in newest.items() if pair[0][0] == name):
             age = "" if result["current"] else ", in an earlier version of the script"
-            items.append([f"`{name}`", _text(card), f"{result['status'].capitalize()}{age}: {_text(result['figure'])}"])
+            is_old_pass = name.startswith("check_") and result["status"] == "ok" and not result["current"]
+            figure = "" if is_old_pass else f": {_text(result['figure'])}"
+            names.setdefault((_text(card), f"{result['status'].capitalize()}{age}{figure}"), []).append(f"`{name}`")
+    items = [["Item", "Card", "Result"], *([", ".join(same), *cells] for cells, same in names.items())]
     if unrun := [f"`{name}`" for name in ITEMS if all(item != name for item, _ in newest)]:
-        items.append([", ".join(unrun), "None", "**Not run**"])
+        items.append([f"The other {len(unrun)}", "None", "**Not run**"])
 
     states: dict[str, list[str]] = {}
     for script in sorted(CHECKS):

@@ -1,6 +1,5 @@
 """Which engine runs a Playground task's physics."""
 
-import importlib.util
 from pathlib import Path
 
 import jax
@@ -24,6 +23,6 @@ def chosen(settings: Settings) -> str:
     if stored == "jax":  # MJX has a state of its own, and the other two have the same
         return "jax"
     if jax.default_backend() == "gpu":
-        return "warp" if importlib.util.find_spec("warp") else "jax"
+        return stored if stored in ENGINES else "jax"  # Warp has yet to pass `check_warp` on a card
     is_stock = ":" not in settings.task
     return "jax" if is_stock and settings.task.startswith(FASTER_ON_MJX) and not stored else "mujoco"
