@@ -3,11 +3,13 @@
 from unittest import mock
 
 import jax
+import mujoco
 import numpy as np
 import pytest
 import torch
 from fasttd3_helpers import CPU, tiny_args
 from helpers import read_json, resume, same_weights, transitions
+from mujoco import mjx
 from playground_helpers import each_script, tiny
 from scripts import quick_for
 from test_playground_tasks import TASKS
@@ -26,12 +28,15 @@ def make(flags, make_env=fasttd3.make_env):
     return playground_vector.training_envs(make_env, tiny_args(flags), Restarts(), CPU)
 
 
-def played(task, backend, steps=8, options=None):
+def played(task, backend, steps=8, contacts=True):
     """The same starts and small random actions on any engine."""
     playground.jax_device(None)
     args = ppo_playground_jax.parse_args(["--env-id", task, "--env-backend", backend])
     env = ppo_playground_jax.make_env(args, False)
-    env.unwrapped._mjx_model = env.mjx_model.tree_replace(options or {})
+    if not contacts:
+        env.mj_model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONTACT
+        env.mj_model.opt.iterations = env.mj_model.opt.ls_iterations = 50
+        env.unwrapped._mjx_model = mjx.put_model(env.mj_model, impl="jax")
     sim = MjxEnvs(env, args, 16, None, privileged=True)
     actions = np.random.default_rng(0).uniform(-0.3, 0.3, (steps, sim.count, sim.action_size)).astype("f")
     return jax.device_get(jax.jit(lambda envs: jax.lax.scan(sim.step, sim.restart(envs), actions)[1])(sim.start(0)))
@@ -46,21 +51,18 @@ def gaps(ours, theirs):
     return found
 
 
-CONVERGED = {"opt.iterations": 100, "opt.ls_iterations": 50}
-DIFFERENT = {}
+def gap(task, contacts=True):
+    ours, theirs = (played(task, backend, contacts=contacts) for backend in ("mujoco", "jax"))
+    jax.clear_caches()
+    assert not ours["broken"].any()
+    print("gaps:", task, contacts, *gaps(ours, theirs))
+    return max(gaps(ours, theirs))
 
 
 @pytest.mark.parametrize("task", quick_for("CartpoleSwingup", among=TASKS))
 def test_c_mujoco_steps_each_task_as_mjx_does(task):
-    """Most robots' models stop the solver early, and each engine then stops somewhere else."""
-    for options in ({}, CONVERGED):
-        ours, theirs = (played(task, backend, options=options) for backend in ("mujoco", "jax"))
-        jax.clear_caches()
-        assert not ours["broken"].any()
-        print("gaps:", task, bool(options), *gaps(ours, theirs))
-        if max(gaps(ours, theirs)) <= 0.05:
-            break
-    assert (max(gaps(ours, theirs)) > 0.05) == (task in DIFFERENT)
+    """The engines find other contact points on a box, and most robots' models stop the solver before it converges."""
+    assert gap(task) < 0.01 or gap(task, contacts=False) < 0.01
 
 
 @pytest.mark.slow
