@@ -27,10 +27,15 @@ def _count_compiling(event: str, start_time: float, end_time: float, **details: 
 jax.monitoring.register_event_time_span_listener(_count_compiling)
 
 
-def configure(cuda: bool, **settings: Any) -> None:
+def _expects_gpu(cuda: bool) -> bool:
+    return cuda and bool(shutil.which("nvidia-smi"))
+
+
+def configure(cuda: bool, one_thread: bool = False, **settings: Any) -> None:
     """Call this before JAX first computes anything. `settings` are further entries of `jax.config`."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch, or another seed, may share the GPU
-    os.environ.setdefault("PJRT_NPROC", str(machine.cores()))  # XLA's threads
+    one_thread &= not _expects_gpu(cuda)
+    os.environ.setdefault("PJRT_NPROC", str(1 if one_thread else machine.cores()))  # XLA's threads
     if not cuda:
         settings["jax_platforms"] = "cpu"
     with suppress(OSError):
@@ -47,7 +52,7 @@ def devices(cuda: bool, **settings: Any) -> list[Any]:
     """Configure JAX for a script that has no torch, and return the devices that it will use."""
     configure(cuda, **settings)
     found = jax.local_devices(backend=None if cuda else "cpu")
-    if cuda and found[0].platform == "cpu" and shutil.which("nvidia-smi"):
+    if found[0].platform == "cpu" and _expects_gpu(cuda):
         print("warning: JAX is on the CPU. If this machine has a GPU, install the jax-cuda extra.", file=sys.stderr)
     return found
 

@@ -1,5 +1,6 @@
 """The three engines under a Playground task: C MuJoCo, Warp and MJX."""
 
+import os
 from unittest import mock
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from fasttd3_helpers import CPU, tiny_args
-from helpers import read_json, resume, same_weights, transitions
+from helpers import ROOT, only_run, python, read_json, resume, same_weights, transitions
 from mujoco import mjx
 from playground_helpers import each_script, tiny
 from scripts import quick_for
@@ -16,7 +17,7 @@ from test_playground_tasks import TASKS
 
 from cleanrl import fasttd3_playground as fasttd3
 from cleanrl import ppo_playground_jax
-from cleanrl_utils import machine, playground
+from cleanrl_utils import jax_setup, machine, playground
 from cleanrl_utils.envs import playground_vector
 from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.mjx import MjxEnvs
@@ -92,6 +93,21 @@ def test_the_number_of_cores_changes_nothing(monkeypatch):
         return played("HopperHop", "mujoco", steps=30)
 
     np.testing.assert_equal(on(1), on(3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("script", ["ppo_playground_jax", "ppo_playground"])
+def test_a_seed_gives_the_same_weights_on_one_core_and_on_two(script, tmp_path):
+    flags = f"{CHEETAH} --preset fast --total-timesteps 16384 --eval-episodes 0 --no-cuda"
+    for cores in "12":
+        python(ROOT / f"cleanrl/{script}.py", *flags.split(), "--runs-dir", tmp_path / cores, OMP_NUM_THREADS=cores)
+    assert same_weights(*(only_run(tmp_path / cores) for cores in "12"))
+
+
+def test_xla_has_no_pool_of_threads_for_mjx_to_deadlock(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "2"})
+    jax_setup.configure(False, **playground.PRECISION)
+    assert os.environ["PJRT_NPROC"] == "1"
 
 
 def test_a_change_to_the_mjx_model_reaches_c_mujoco():
