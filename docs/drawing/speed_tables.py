@@ -86,16 +86,7 @@ LAYOUTS = {  # file: {title: the cell, as a format string over the file's column
         "× Brax": "{times_brax:.2f}",
         "First update cold, warm (s)": "{first_update_cold_s:.0f}, {first_update_warm_s:.0f}",
     },
-    **dict.fromkeys(
-        ("speed_native", "speed_engines"),
-        {
-            "Figures": "{measure}",
-            "Task": "{task}",
-            "Ours": "{ours:,.0f}",
-            "Theirs": "{theirs:,.0f}",
-            "Ratio": "{ratio:.2f}",
-        },
-    ),
+    "speed_engines": {"Task": "{task}", "C MuJoCo": "{ours:,.0f}", "MJX": "{theirs:,.0f}", "Ratio": "{ratio:.2f}"},
     "speed_discrete": {**RATE, "The script is faster by": "{script_times_this:.2f}"},
     "speed_solving": {
         "Task": "{task}",

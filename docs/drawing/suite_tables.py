@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from cleanrl_utils.rlops import stats
-from docs.drawing.score_tables import PPO, RPO, Results, Table, each, short
+from docs.drawing.score_tables import PPO, RPO, Results, Table, each, read_rows, short
 
 OURS = ("ppo_fast", "rpo_fast")
-ON_PLAYGROUND = {"PPO": "ppo_playground_jax_fast", "SAC": "sac_playground_fast", "FastTD3": "fasttd3_playground"}
+ON_MJX = ("ppo_playground_jax_fast", "sac_playground_fast", "fasttd3_playground")
 
 
 def dm_control_scores(results: Results) -> dict[str, list[float]]:
@@ -58,30 +58,34 @@ def dm_control_summary(results: Results) -> Table:
     ]
 
 
-def playground_ppo(results: Results) -> Table:
-    name = ON_PLAYGROUND["PPO"]
-    table = [["Task", "Transitions", "Minutes", "Training", "Evaluation", "SLM-Lab's training"]]
-    close = []
-    for task in results.tasks(name):
-        result = results.runs(name, task)[0].result
+def playground_attempts(results: Results) -> list[dict[str, Any]]:
+    """Seed 1 of every script on every task, as rows of playground_scores.csv."""
+    rows = [row for row in read_rows(results.folder / "playground_scores.csv") if row["seed"] == "1"]
+    numbers = "steps", "minutes", "evaluation", "zero"
+    attempts: list[dict[str, Any]] = [row | {name: float(row[name]) for name in numbers} for row in rows]
+    for name in ON_MJX:
+        for task in set(results.tasks(name)) - {"Go1JoystickFlatTerrain"}:  # which has a table of its own
+            result = results.runs(name, task)[0].result
+            attempts.append({"task": task, "script": name.removesuffix("_fast"), "steps": result["steps"]})
+            attempts[-1] |= {"minutes": result["seconds"] / 60, "evaluation": result["eval_return"]}
+    return attempts
+
+
+def playground_best(results: Results) -> Table:
+    best = {row["task"]: row for row in sorted(playground_attempts(results), key=lambda row: row["evaluation"])}
+    table = [["Task", "Script", "Transitions", "Minutes", "Evaluation", "Action of zero", "SLM-Lab's training"]]
+    close = 0
+    for task, row in sorted(best.items()):
         (theirs,) = results.published("slm_lab_ppo", task, steps="")
-        ours = result["train_return"], result["eval_return"]
-        close.append([score >= 0.9 * theirs for score in ours])
-        cells = [f"**{each([score])}**" if near else each([score]) for score, near in zip(ours, close[-1], strict=True)]
-        table.append([task, *costs(result), *cells, each([theirs])])
-    counts = (f"{count} of {len(close)}" for count in np.sum(close, axis=0))
-    return [*table, ["At least 90% of SLM-Lab's", "", "", *counts, ""]]
-
-
-def playground_agents(results: Results) -> Table:
-    def cell(name: str, task: str) -> str:
-        result = results.runs(name, task)[0].result
-        return f"{each([result['eval_return']])} ({result['seconds'] / 60:.0f})"
-
-    tasks = sorted(results.tasks(ON_PLAYGROUND["SAC"]))
-    return [["Task", *ON_PLAYGROUND], *([task, *(cell(x, task) for x in ON_PLAYGROUND.values())] for task in tasks)]
+        is_close = row["evaluation"] >= theirs - 0.1 * abs(theirs)
+        close += is_close
+        score = f"**{each([row['evaluation']])}**" if is_close else each([row["evaluation"]])
+        cost = f"{row['steps'] / 1e6:.1f}M", f"{row['minutes']:.0f}"
+        zero = each([row["zero"]]) if "zero" in row else ""
+        table.append([task, f"`{row['script']}.py`", *cost, score, zero, each([theirs])])
+    return [*table, ["Within 10% of SLM-Lab's, or above", "", "", "", f"{close} of {len(best)}", "", ""]]
 
 
 def tables(results: Results) -> dict[str, Table]:
-    makers = dm_control, dm_control_summary, playground_ppo, playground_agents
+    makers = dm_control, dm_control_summary, playground_best
     return {maker.__name__: maker(results) for maker in makers}
