@@ -227,7 +227,7 @@ def test_a_flag_that_changes_reaches_wrappers_in_workers(copy_of):
 
 def test_a_worker_that_raises_ends_the_run_with_its_traceback_and_a_checkpoint(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match=r"(?s)odd_envs\.py.*the user's own fault"):
-        train(RPO, tmp_path, "Raises", "--num-envs 2 --num-workers 1 --checkpoint-interval 0 --total-timesteps 64")
+        train(RPO, tmp_path, "Raises", "--num-envs 2 --num-workers 1 --checkpoint-interval 32 --total-timesteps 64")
     folder = only_run(tmp_path)
     assert storage.load_tree(folder / "checkpoint.npz")["step"] == 32 and weights(folder)["optimiser.steps"] == 4
     assert result(resume(rpo, folder))["steps"] == 64

@@ -26,7 +26,8 @@ class Steady(gym.Env):
 
     def step(self, action):
         self.clock += 1
-        time.sleep(self.delay)
+        if self.delay:  # even a sleep of 0 gives the core away on a busy machine
+            time.sleep(self.delay)
         return self.observe(), self.pay, False, self.clock == self.length, {}
 
 
