@@ -155,10 +155,15 @@ def sense_sizes(robot: Robot) -> dict[str, int]:
     return {name: len(mirror_matrices(robot)[sense.kind]) for name, sense in SENSES.items()}
 
 
-def remember(memory: Tensor, command: Tensor, offsets: Tensor, tick: Tensor | float) -> Tensor:
-    """What the policy keeps between steps: the clock's phase, the seconds without a command, and its last targets."""
+def may_rest(command: Tensor, tilt: Tensor, feet: int) -> Tensor:
+    """Under a zero command. A biped that tips must step again: its ankles alone may be too weak to catch it."""
+    is_steady = tilt[:, :2].square().sum(1, keepdim=True) < (0.14 if feet == 2 else math.inf) ** 2
+    return is_steady & (command.square().sum(1, keepdim=True) < 1e-4)
+
+
+def remember(memory: Tensor, is_idle: Tensor, offsets: Tensor, tick: Tensor | float) -> Tensor:
+    """What the policy keeps between steps: the clock's phase, the seconds that it has idled, and its last targets."""
     phase = memory[:, :1] + tick
-    is_idle = command.square().sum(1, keepdim=True) < 1e-4
     return torch.cat([phase - phase.floor(), is_idle * (memory[:, 1:2] + PERIOD).clamp(max=1), offsets], 1)
 
 
@@ -304,7 +309,7 @@ class Joystick:
         tracking = bell((actual - command)[:, :2], 0.25 * robot.top_speed**2)
 
         _, orientation, _, _ = robot.base(state["qpos"], state["qvel"])
-        upright = into_frame(robot.qpos[None, robot.base_qpos + 3 : robot.base_qpos + 7], self.down)
+        tilt = now["gravity"] - robot.upright
         gap = into_frame(orientation, feet.position[:, 0] - feet.position[:, 1])[:, 1]
         centre, reach = robot.limits.mean(0), 0.45 * (robot.limits[1] - robot.limits[0])
         is_resting = stride(memory)[:, 0] == 0
@@ -315,7 +320,7 @@ class Joystick:
             "gait": bell(lifts - stride(memory) * swing(memory[:, :1] + robot.phases), 0.15 * len(robot.feet)),
             "alive": torch.ones_like(tracking),
             "fall": fell.float(),
-            "tilt": (now["gravity"] - upright)[:, :2].square().sum(1),
+            "tilt": tilt[:, :2].square().sum(1),
             "wobble": (robot.height * now["gyro"][:, :2]).square().sum(1),
             "height": (now["height"][:, 0] - 1).square(),
             "action_rate": ((targets - robot.home - memory[:, 2:]) / robot.scale).square().sum(1),
@@ -327,9 +332,10 @@ class Joystick:
             "rest": is_resting * now["speeds"].abs().mean(1),
         }
         weights = dict(zip(self.table, PERIOD * self.weights[0].lerp(self.weights[1], self.ramp), strict=True))
+        is_idle = may_rest(command, tilt + SENSES["gravity"].noise * self.uniform(-1, 1, *tilt.shape), len(robot.feet))
         state = state | {
             "command": torch.where(self.every(5, len(command)), self.commands(len(command)), command),
-            "memory": remember(memory, command, targets - robot.home, robot.gait_frequency * PERIOD),
+            "memory": remember(memory, is_idle, targets - robot.home, robot.gait_frequency * PERIOD),
             "pace": pace,
             "lifts": lifts,
         }
@@ -408,14 +414,18 @@ class Policy(nn.Module):
         self.phases = nn.Buffer(2 * math.pi * robot.phases)
         self.lifting = nn.Buffer(args.marching * robot.lifting / robot.scale)
         self.turning = nn.Buffer(args.marching * robot.turning / robot.scale / (4 * robot.gait_frequency))
-        self.command_at = [name for name, size in sense_sizes(robot).items() for _ in range(size)].index("command")
+        self.upright = nn.Buffer(robot.upright.clone())
+        self.sizes = sense_sizes(robot)
+
+    def senses(self, obs: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.sizes, obs[:, : self.obs_size].split(list(self.sizes.values()), 1), strict=True))
 
     def march(self, obs: Tensor) -> Tensor:
         """Each foot lifts in its turn, and while it is planted it turns against the command."""
         sine, cosine = obs[:, self.obs_size : self.obs_size + 2].split(1, 1)
         lifts = (sine * self.phases.sin() - cosine * self.phases.cos()).relu()
         sweeps = sine * self.phases.cos() + cosine * self.phases.sin()
-        return lifts @ self.lifting - (obs[:, self.command_at + 2, None] * sweeps) @ self.turning
+        return lifts @ self.lifting - (self.senses(obs)["command"][:, 2:] * sweeps) @ self.turning
 
     def mean(self, obs: Tensor) -> Tensor:
         """The march, plus the actor's answer, averaged with the image of its answer in a mirrored world."""
@@ -431,8 +441,9 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         targets = self.targets(self.mean(torch.cat([obs[:, : self.obs_size], recall(state)], 1)))
-        command = obs[:, self.command_at : self.command_at + 3]
-        return targets, remember(state, command, targets - self.joints[0], self.tick)
+        senses = self.senses(obs)
+        is_idle = may_rest(senses["command"], senses["gravity"] - self.upright, len(self.phases))
+        return targets, remember(state, is_idle, targets - self.joints[0], self.tick)
 
 
 class Agent(nn.Module):
@@ -684,6 +695,7 @@ def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
     applies = {"two legs": robots.legs(args, args.corrections) == 2, "--randomise": args.randomise}
+    fast |= {"learning_rate": 7e-4} if fast and applies["two legs"] else {}  # its small noise makes each step large
     reasons = [reason for reason in LONGER if applies[reason]]
     steps = fast.get("total_timesteps", Args.total_timesteps) * math.prod(LONGER[reason] for reason in reasons)
     return {"preset fast": fast, " and ".join(reasons): {"total_timesteps": steps} if reasons else {}}

@@ -74,6 +74,7 @@ class Robot:
     tile: Tensor | None  # [y, x], the heights of uneven ground
     qpos: Tensor  # all of it, at home
     qvel: Tensor  # zeros
+    upright: Tensor  # [3], the direction of gravity at home, in the base's frame
     ctrl: Tensor  # each servo's target at home, with those of the joints first
     in_qpos: Tensor  # [joint], places
     in_qvel: Tensor
@@ -289,6 +290,7 @@ class Blueprint:
             tile=floats(tile),
             qpos=floats(qpos),
             qvel=floats(np.zeros(model.nv)),
+            upright=floats(-body.frame[2]),
             ctrl=floats(qpos[model.jnt_qposadr[model.actuator_trnid[:, 0]]]),
             in_qpos=torch.tensor(model.jnt_qposadr[joints].tolist(), device=device),
             in_qvel=torch.tensor(model.jnt_dofadr[joints].tolist(), device=device),

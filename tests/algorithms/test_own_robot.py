@@ -102,9 +102,20 @@ def test_the_gait_pays_for_lifting_each_foot_in_its_turn():
 def test_the_clock_fades_within_a_second_of_a_zero_command_and_returns_at_once():
     memory, sizes = torch.zeros(1, 3), []
     for command in [0.0] * 60 + [0.1]:
-        memory = script.remember(memory, torch.tensor([[0, 0, command]]), torch.zeros(1, 1), 0.03)
+        is_idle = script.may_rest(torch.tensor([[0, 0, command]]), torch.zeros(1, 3), feet=2)
+        memory = script.remember(memory, is_idle, torch.zeros(1, 1), 0.03)
         sizes.append(script.recall(memory)[0, :2].norm().item())
     assert [sizes[i] for i in (0, 24, 34, 50, 59, 60)] == pytest.approx([1, 1, 0.6, 0, 0, 1], abs=1e-5)
+
+
+@pytest.mark.parametrize(("flags", "tilt", "idled"), [(TWO, 0.05, 1), (TWO, 0.22, 0), ("", 0.22, 1)])
+def test_only_a_biped_that_tips_steps_again_under_a_zero_command(flags, tilt, idled):
+    envs, task = made(flags)
+    policy = script.Policy(task.robot, Sizes.of(envs), TINY.args())
+    state, feet = at_home(task, memory=[0.0, 1.0] + [0.0] * len(task.robot.home))
+    state["qpos"][0, 3:7] = torch.tensor([math.cos(tilt / 2), 0, math.sin(tilt / 2), 0])
+    assert task.advance(state, task.robot.home[None], feet, None).state["memory"][0, 1] == idled
+    assert policy(task.observe(state), state["memory"])[1][0, 1] == idled
 
 
 @pytest.mark.parametrize(("tilt", "height", "fell"), [(64, 0.51, False), (66, 1, True), (0, 0.49, True)])
@@ -188,7 +199,7 @@ def test_a_time_limit_bootstraps_and_a_fall_does_not():
 
 
 def test_the_policy_is_symmetric_and_remembers_what_the_task_does():
-    envs, task = made(f"{TWO} --max-episode-steps 40", training=False)
+    envs, task = made("--max-episode-steps 40", training=False)
     policy = script.Policy(task.robot, Sizes.of(envs), TINY.args())
     policy.normaliser.update(torch.rand(9, Sizes.of(envs).critic_obs_size))
     envs.set_info("command", [[0, 0, 0], [0.3, 0.2, 0.1]])
@@ -212,7 +223,7 @@ def test_an_untrained_policy_lifts_each_foot_in_its_turn_and_stands_at_rest():
     targets, _ = policy(torch.zeros(4, policy.obs_size), memory)
     torch.testing.assert_close(targets - robot.home, torch.cat([robot.lifting, 0 * robot.lifting]))
     obs = torch.zeros(4, policy.obs_size)
-    obs[:, policy.command_at + 2] = 0.4  # by the end of its half cycle on the floor, the left foot has turned clockwise
+    obs[:, -1] = 0.4  # by the end of its half cycle on the floor, the left foot has turned clockwise
     turned = 0.4 / (4 * robot.gait_frequency) * (robot.turning[1] - robot.turning[0])
     torch.testing.assert_close(policy(obs, memory)[0][2] - robot.home, turned)
 
