@@ -26,7 +26,7 @@ from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_
 from cleanrl_utils.compiling import compiled
 from cleanrl_utils.envs import Sizes, joystick, robots
 from cleanrl_utils.envs.robot_vector import Outcome, RobotEnvs, State
-from cleanrl_utils.envs.robots import PERIOD, Blueprint, Feet, Robot, Variation
+from cleanrl_utils.envs.robots import PERIOD, Blueprint, Feet, Robot, Variation, into_frame
 from cleanrl_utils.errors import require
 from cleanrl_utils.replay import stacked
 from cleanrl_utils.training import Run, WarmStart
@@ -168,7 +168,7 @@ def remember(memory: Tensor, is_idle: Tensor, offsets: Tensor, tick: Tensor | fl
 
 
 def stride(memory: Tensor) -> Tensor:
-    """1 while walking. When the command is zero, the robot has half a second to stop, and its steps then die away."""
+    """1 while walking. Once it may rest, the robot has half a second to stop, and its steps then die away."""
     return (2 - 2 * memory[:, 1:2]).clamp(0, 1)
 
 
@@ -182,13 +182,6 @@ def swing(phases: Tensor) -> Tensor:
     """A foot's height through its cycle, from 0 to 1. It is planted for the 30% around phase 0."""
     rise = ((0.7 - (2 * (phases % 1) - 1).abs()) / 0.7).clamp(min=0)
     return rise.square() * (3 - 2 * rise)
-
-
-def into_frame(quaternion: Tensor, vector: Tensor) -> Tensor:
-    """A vector of the world, as the body with this orientation sees it."""
-    w, axis = quaternion[..., :1], quaternion[..., 1:]
-    twice = 2 * torch.linalg.cross(vector, axis)
-    return vector + w * twice + torch.linalg.cross(twice, axis)
 
 
 def bell(errors: Tensor, width: float) -> Tensor:
@@ -650,9 +643,7 @@ def held_speeds(policy: Policy, blueprint: Blueprint, args: Args, repeats: int =
 
 def export_onnx(policy: Policy, blueprint: Blueprint, args: Args, folder: Path) -> None:
     task = Joystick(blueprint.scene(torch.device("cpu"), args.substeps).robot, args, training=False)
-    layout = [
-        {"name": name, "size": size, "meaning": SENSES[name].meaning} for name, size in sense_sizes(task.robot).items()
-    ]
+    layout = [{"name": name, "size": size, "meaning": SENSES[name].meaning} for name, size in policy.sizes.items()]
     about = blueprint.deployment() | {"observation": layout, "command_limits": task.top.tolist()}
     seen = slice(policy.obs_size)
     export.write_policy(policy, policy.normaliser.mean[seen], policy.normaliser.var[seen], folder, {"robot": about})

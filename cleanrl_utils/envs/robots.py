@@ -16,7 +16,7 @@ from cleanrl_utils.errors import require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import run_folder
 
-KEPT = "robot.mjz"  # in a run folder
+KEPT = run_folder.ROBOT
 PERIOD = 0.02  # seconds between the policy's steps
 _TILE = 24  # cells on each side of the uneven ground, which then repeats
 
@@ -57,6 +57,13 @@ class Feet(NamedTuple):
     position: Tensor
     up: Tensor  # the direction that points straight up at home
     velocity: Tensor
+
+
+def into_frame(quaternion: Tensor, vector: Tensor) -> Tensor:
+    """A vector of the world, as the body with this orientation sees it."""
+    w, axis = quaternion[..., :1], quaternion[..., 1:]
+    twice = 2 * torch.linalg.cross(vector, axis)
+    return vector + w * twice + torch.linalg.cross(twice, axis)
 
 
 @dataclass

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from cleanrl_utils.errors import UserError, require, require_extra
+from cleanrl_utils.storage.run_folder import ROBOT
 
-_NEEDED = ["config.json", "result.json", "policy.npz", "*.py"]  # the script is compared with yours, and never run
+_NEEDED = ["config.json", "result.json", "policy.npz", ROBOT, "*.py"]  # a script is only compared with yours
 
 
 @contextmanager

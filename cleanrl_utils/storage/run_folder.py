@@ -10,6 +10,7 @@ from cleanrl_utils import storage
 from cleanrl_utils.errors import UserError, require
 
 FORMAT_VERSION = 3
+ROBOT = "robot.mjz"  # the model, in a run that was given one
 
 
 def read_config(folder: Path, source: str) -> dict[str, Any]:

@@ -131,7 +131,7 @@ def files(folder: Path, repository: str, script: ModuleType | None, publish: Seq
     run_folder.read(folder, "policy")
     flags = config["args"]
     config = _shared_config(folder, config, publish)
-    paths = [folder / name for name in ("result.json", "policy.npz", "policy.onnx")]
+    paths = [folder / name for name in ("result.json", "policy.npz", "policy.onnx", run_folder.ROBOT)]
     paths += filter(None, [script_copies.last_copy(folder, config)])
     content = {path.name: path.read_bytes() for path in paths if path.exists()}
     content["config.json"] = json.dumps(config, indent=2).encode()

@@ -52,6 +52,13 @@ def finished(tmp_path_factory):
     return train(rpo, tmp_path_factory.mktemp("runs"), PENDULUM)
 
 
+def test_a_robot_goes_up_with_its_policy(server, tmp_path):
+    folder = launcher("ppo_own_robot").train(tmp_path / "runs", "--upload-model --hf-entity lab")
+    (name,) = server.repositories
+    score = read_json(folder / "result.json")["eval_return"]
+    assert evaluate(load("ppo_own_robot"), f"hf://{name}")["eval_return"] == pytest.approx(score)
+
+
 def test_a_run_goes_up_after_training_and_plays_from_there(server, tmp_path):
     runs = tmp_path / "secret-place"
     flags = f"--env-id dm_control/cartpole-balance-v0 --max-episode-steps 5 --export-onnx --init-from {runs}/first"
