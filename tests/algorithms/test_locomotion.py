@@ -9,13 +9,14 @@ import onnxruntime
 import pytest
 import torch
 from copies import wrapping
-from helpers import Recorder, evaluate, read_json, resume, same_weights, scalars
+from helpers import ROOT, Recorder, evaluate, python, read_json, resume, same_weights, scalars
 from scripts import launcher
 
 from cleanrl import ppo_locomotion as locomotion
 from cleanrl_utils import policy
 from cleanrl_utils.envs import Sizes, joystick, playground_vector
 from cleanrl_utils.envs.limits import Restarts
+from cleanrl_utils.envs.mjcf import files
 from cleanrl_utils.errors import UserError
 
 TINY = launcher("ppo_locomotion")
@@ -179,6 +180,10 @@ def test_a_run_logs_each_term_and_is_scored_on_the_stock_reward(tmp_path):
     assert (robot["kp"], robot["kd"]) == ([35] * 12, [0.5] * 12)
     assert (robot["action_scale"], robot["control_period"]) == (0.5, 0.02)
     assert [part["size"] for part in robot["observation"]] == [3, 3, 3, 12, 12, 12, 3]
+    scene = files.locate("unitree_go1/scene.xml")
+    done = python(ROOT / "examples/drive_robot.py", folder / "policy.onnx", scene, "--seconds", "1")
+    assert done.returncode == 0, done.stderr
+    assert not json.loads(done.stdout)["fell"]
 
 
 def test_falls_are_counted():
