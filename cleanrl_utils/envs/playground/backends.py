@@ -9,7 +9,8 @@ from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import run_folder
 
 ENGINES = ("mujoco", "warp", "jax")
-FASTER_ON_MJX = ("Cartpole",)  # on a CPU, by `python -m benchmark.speed --algorithm engines`
+# On a CPU, by `python -m benchmark.speed --algorithm engines`. These have no contacts.
+FASTER_ON_MJX = ("Acrobot", "Cartpole", "Pendulum", "PointMass", "Reacher")
 
 
 def chosen(settings: Settings) -> str:
