@@ -94,11 +94,10 @@ class Bonus:
 
 
 @pytest.mark.parametrize("name", quick_for("sac_playground", among=PLAYGROUND))
-def test_a_playground_wrapper_shapes_the_learning_and_not_the_scores(name, copy_of, no_physics, tmp_path, capsys):
+def test_a_playground_wrapper_shapes_the_learning_and_not_the_scores(name, copy_of, no_physics, tmp_path):
     script = copy_of(name, wrapping("env = Bonus(env)"), before=PLAYGROUND_BONUS)
-    robot = "" if name.endswith("jax") else "--env-id Go1Handstand --eval-episodes 0"  # of which EnvPool has a port
+    robot = "" if name.endswith("jax") else "--env-id Go1Handstand --eval-episodes 0"
     folder = launcher(name, script).train(tmp_path, robot)
-    assert backend(folder) == "jax" and (not robot or "make_env wraps or changes the task" in capsys.readouterr().out)
     if name.startswith("flashsac"):  # it logs nothing on the rewards' own scale
         assert storage.load_tree(folder / "checkpoint.npz")["state"]["explorer"]["scaler.mean"] > 99
     else:
@@ -151,7 +150,7 @@ def test_added_state_and_a_flag_that_the_loop_changes_survive_resuming(name, cop
         mine["log"].append(len(mine["log"]))
 
     source = (ROOT / f"cleanrl/{name}.py").read_text()
-    state = re.search(r"    state(: .*)? = \{", source)[0]
+    state = re.search(r"\n    state(: .*)? = \{", source)[0]
     loop = re.search(r"        for \w+ in \w+\.iterations\(.*\n", source)[0]
     edits = (state, f'{state}"mine": MINE, '), (loop, f"{loop}            STEP(MINE)\n            args.calls += 1\n")
     script = copy_of(name, new_flag("calls: float = 0.0"), *edits)

@@ -103,7 +103,7 @@ def test_a_dead_worker_gives_one_line_and_keeps_the_checkpoint(tmp_path):
 
 def test_envpool_trains_gymnasium_judges_and_onnx_has_the_bounds(tmp_path, capsys):
     folder = resume(fasttd3, train(tmp_path, "--env-id Pendulum-v1"), "--total-timesteps 14 --export-onnx")
-    assert "backend=envpool" in (out := capsys.readouterr().out) and "new episodes" in out
+    assert "backend=envpool" in (out := capsys.readouterr().out) and "new episodes" not in out
     assert evaluate(fasttd3, folder)["eval_return"] == read_json(folder / "result.json")["eval_return"]
     policy, obs = fasttd3.Policy(3, 1, fasttd3.parse_args(argv("unused"))), torch.randn(5, 3)
     policy.load_state_dict(

@@ -70,7 +70,7 @@ def test_alpha_zero_is_exactly_ppo(tmp_path):
 )
 def test_budgets_and_triggers_count_transitions(script, tmp_path, monkeypatch, envs, iterations, saves):
     saved, save = [], Run.save
-    monkeypatch.setattr(Run, "save", lambda run: (saved.append(run.step), save(run)))
+    monkeypatch.setattr(Run, "save", lambda run, **how: (saved.append(run.step), save(run, **how)))
     sizes = f"--num-envs {envs} --num-steps 8 --total-timesteps 100 --checkpoint-interval 40 --eval-interval 40"
     folder = train(script, tmp_path, f"--env-id toy_envs:Counter-v0 {sizes}")
     total = iterations * envs * 8

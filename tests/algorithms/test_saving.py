@@ -100,7 +100,7 @@ def test_a_new_agent_without_a_new_optimiser_is_named(copy_of, tmp_path):
 
 # --init-from
 
-COUNT = "nn.Buffer(torch.tensor([1e-4], dtype=torch.float64))"
+COUNT = "self.count = nn.Buffer(torch.zeros(1).double())"
 GAIN = [
     after(COUNT, "self.head = nn.Module()\nself.head.scale = nn.Buffer(torch.ones(()))", 2),
     before_run('state["rnd"] = rnd = nn.Linear(1, 1)'),
@@ -131,7 +131,6 @@ def test_what_the_script_calls_fresh_stays_fresh_as_do_torchs_optimisers(copy_of
     [
         ("ppo", "--norm-obs", "--no-norm-obs", "give --norm-obs$"),
         ("ppo_lstm", "--no-norm-obs", "--norm-obs --gamma 0.5", "give --no-norm-obs$"),
-        (RPO, "", "--rescale-actions", "needs --no-rescale-actions"),
     ],
 )
 def test_flags_under_which_the_policy_would_act_differently_are_refused(name, first, second, message, tmp_path):

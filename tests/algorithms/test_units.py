@@ -214,7 +214,8 @@ def test_a_board_of_zeros_and_ones_is_learnt_and_exported(tmp_path):
     assert score(folder) == 10
     images = np.zeros((4, 6, 8, 1), np.uint8)
     images[range(4), :, range(0, 8, 2)] = 1
-    inputs = {"observation": images.reshape(4, -1).astype(np.float32), "action_mask": np.ones((4, 4), bool)}
+    masks = ~np.roll(np.eye(4, dtype=bool), 1, axis=1)  # the env's own, since a forbidden action is never trained
+    inputs = {"observation": images.reshape(4, -1).astype(np.float32), "action_mask": masks}
     assert onnxruntime.InferenceSession(folder / "policy.onnx").run(None, inputs)[0].tolist() == [0, 1, 2, 3]
 
 

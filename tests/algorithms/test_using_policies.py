@@ -131,7 +131,8 @@ def test_a_dict_is_read_by_its_keys_and_their_order_is_recorded(tmp_path):
     flat = np.concatenate([obs[part["keys"][0]] for part in spaces["observation"]], axis=None, dtype=np.float32)
     act = policy.load(folder)
     np.testing.assert_allclose(act(obs), session.run(None, {"observation": flat[None]})[0][0], atol=1e-6)
-    assert np.array_equal(act(obs), act(flat)) and act(obs) in env.action_space
+    np.testing.assert_allclose(act(obs), act(flat), atol=1e-6)  # the one is in float64
+    assert act(obs) in env.action_space
 
 
 def test_a_robots_dict_needs_only_its_state(tmp_path):
