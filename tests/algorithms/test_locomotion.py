@@ -193,7 +193,7 @@ def test_falls_are_counted():
         info = next(x for step in range(199) if "final_info" in (x := envs.step(lunge * (-1) ** (step // 8))[-1]))
     place = int(info["_final_obs"].argmax())
     assert info["final_info"]["fall_rate"][place] == 1
-    tracked = info["final_info"]["reward/tracking_lin_vel"][place] / 0.02 / info["episode"]["l"][place]
+    tracked = info["final_info"]["reward/tracking_lin_vel"][place] / 0.02 / int(info["episode"]["l"][place])
     assert info["final_info"]["tracking_share"][place] == pytest.approx(float(tracked), rel=1e-4)
 
 
