@@ -90,7 +90,7 @@ def test_ales_raw_frames_are_refused_with_the_id_that_has_the_preprocessing(task
 
 def setup(task, flags=""):
     args = tiny_args(rpo, f"--env-id {task} --num-envs 2 --num-workers 0 {flags}")
-    takes = Takes((gym.spaces.Box, gym.spaces.Discrete))
+    takes = Takes((gym.spaces.Box, gym.spaces.Discrete), image_parts=True)
     with closing(gym_vector.training_envs(rpo.make_env, args, takes=takes)) as envs:
         return envs.metadata["setup"]
 
