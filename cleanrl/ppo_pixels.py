@@ -479,7 +479,7 @@ FAST: cli.Table = {
     },
     "dm_control/*": {"screen_size": 48, "num_envs": 8, "num_steps": 256, "num_minibatches": 8, "update_epochs": 4},
     "dm_control/cartpole-*": {"total_timesteps": 300_000, "learning_rate": 6e-4, "gamma": 0.97, "gae_lambda": 0.9},
-    "*MiniGrid-*": {"total_timesteps": 400_000},
+    "*MiniGrid-*": {"total_timesteps": 300_000, "ent_coef": 0.05},  # or it may stop exploring before it is ever paid
     "*MinAtar/*": {"total_timesteps": 2_000_000, "num_envs": 128, "channels": 8, "update_epochs": 2, "ent_coef": 0.02},
 }
 
