@@ -16,7 +16,7 @@ from cleanrl_utils.errors import require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import run_folder
 
-KEPT = "robot.mjz"  # in a run folder
+KEPT = run_folder.ROBOT
 PERIOD = 0.02  # seconds between the policy's steps
 _TILE = 24  # cells on each side of the uneven ground, which then repeats
 
@@ -59,6 +59,13 @@ class Feet(NamedTuple):
     velocity: Tensor
 
 
+def into_frame(quaternion: Tensor, vector: Tensor) -> Tensor:
+    """A vector of the world, as the body with this orientation sees it."""
+    w, axis = quaternion[..., :1], quaternion[..., 1:]
+    twice = 2 * torch.linalg.cross(vector, axis)
+    return vector + w * twice + torch.linalg.cross(twice, axis)
+
+
 @dataclass
 class Robot:
     """One scene's robot, on a device. "Joints" are the driven ones, in the file's order."""
@@ -74,6 +81,7 @@ class Robot:
     tile: Tensor | None  # [y, x], the heights of uneven ground
     qpos: Tensor  # all of it, at home
     qvel: Tensor  # zeros
+    upright: Tensor  # [3], the direction of gravity at home, in the base's frame
     ctrl: Tensor  # each servo's target at home, with those of the joints first
     in_qpos: Tensor  # [joint], places
     in_qvel: Tensor
@@ -289,6 +297,7 @@ class Blueprint:
             tile=floats(tile),
             qpos=floats(qpos),
             qvel=floats(np.zeros(model.nv)),
+            upright=floats(-body.frame[2]),
             ctrl=floats(qpos[model.jnt_qposadr[model.actuator_trnid[:, 0]]]),
             in_qpos=torch.tensor(model.jnt_qposadr[joints].tolist(), device=device),
             in_qvel=torch.tensor(model.jnt_dofadr[joints].tolist(), device=device),
