@@ -269,7 +269,7 @@ def own_robot(results: Results) -> Table:
         table.append([row["robot"], row["seed"], f"{int(row['steps']) / 1e6:.1f}M", row["cpu_minutes"]])
         for prefix, tracking, falls in (("", "tracking_share", "fall_rate"), ("plain_", "tracking", "falls")):
             shares = [float(row[prefix + move]) / float(row[f"told_{move}"]) for move in moves]
-            scores = f"{float(row[prefix + tracking]):.2f}, {float(row[prefix + falls]):.0%}"
+            scores = f"{float(row[prefix + tracking]):.3f}, {float(row[prefix + falls]):.0%}"
             table[-1].append(f"{scores}, {min(shares):.2f}–{max(shares):.2f}")
     return table
 
