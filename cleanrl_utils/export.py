@@ -127,8 +127,7 @@ def write_by_parts(policy: Any, folder: Path) -> None:
     """
     import torch
 
-    spaces = run_spaces.of_run(folder)
-    assert spaces
+    spaces: Any = run_spaces.of_run(folder)
     rng = np.random.default_rng(0)
     names = [run_spaces.short_name(part["keys"]) for part in spaces["observation"]]
     described = zip(names, spaces["observation"], spaces["dtypes"], spaces["images"], strict=True)
@@ -162,8 +161,9 @@ def _examples(rng: np.random.Generator, part: run_spaces.Part, dtype: str, image
     if "classes" in part:
         values = part["start"] + rng.integers(part["classes"], size=(_EXAMPLES, len(part["classes"])))
         return values.reshape(_EXAMPLES, *part["shape"]).astype(dtype)
-    values = rng.uniform(*(image["bounds"] if image else (0, 1)), (_EXAMPLES, *part["shape"]))
-    return (values if np.dtype(dtype).kind == "f" else np.rint(values)).astype(dtype)
+    low, high = image["bounds"] if image else (0, 1)
+    numbers = rng.uniform(low, high, (_EXAMPLES, *part["shape"]))
+    return (numbers if np.dtype(dtype).kind == "f" else np.rint(numbers)).astype(dtype)
 
 
 def _flat(values: Any, part: run_spaces.Part) -> Any:

@@ -75,7 +75,7 @@ def sizes(make_env: Callable[[Any, bool], Any], args: Any, privileged: bool = Tr
         env = make_env(args, False)
         obs: Any = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
         seen = obs["state"] if isinstance(obs, dict) else obs
-        whole = obs.get("privileged_state", seen) if isinstance(obs, dict) else seen
+        whole: Any = obs.get("privileged_state", seen) if isinstance(obs, dict) else seen
         actions = gym.spaces.Box(-1, 1, (env.action_size,))
         return run_spaces.describe(observed(seen.size, isinstance(obs, dict)), actions, whole.size)
 
