@@ -82,7 +82,7 @@ def test_only_picks_by_name_or_by_its_start(only, names):
 
 
 def test_items_start_side_by_side_and_are_timed_in_turn(run):
-    _, results = run(("first", "works"), ("second", "works"))
+    _, results = run(("first", "learn"), ("second", "learn"))
     (_, _, first_ended), (second_began, second_turn, _) = (result["numbers"] for result in results)
     assert second_began < first_ended < second_turn
     assert {"card", "versions", "commit", "script_version", "processor"} <= results[0].keys()
@@ -98,7 +98,8 @@ def test_compilers_are_paused_while_a_rate_is_timed(run, kind, pauses):
 def test_a_crash_or_a_hang_costs_that_item_alone_and_keeps_its_log(run, tmp_path):
     statuses, results = run(("a", "crashes"), ("b", "hangs"), ("c", "works"))
     assert statuses == {"a": "failed", "b": "failed", "c": "ok"}
-    assert [result["figure"] for result in results[:2]] == ["exit code 3", "no result within 1 s"]
+    figures = {result["item"]: result["figure"] for result in results}
+    assert (figures["a"], figures["b"]) == ("exit code 3", "no result within 1 s")
     assert next(tmp_path.glob("*/b-*/log.txt")).read_text() == "the log of hangs\n"
 
 
