@@ -5,6 +5,7 @@ import math
 import os
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +102,7 @@ def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.
             import shimmy  # noqa: F401  (registers the ids)
 
             logging.getLogger("absl").setLevel(logging.ERROR)
+            warnings.filterwarnings("ignore", "Setting the shape", module="dm_control")  # at each step, from NumPy 2.5
         if suite := pools.DM_CONTROL_ID.fullmatch(env_id):  # "random" fixes the springs that lqr draws when built
             options["task_kwargs"] = {"time_limit": math.inf, "random": 0} | options.get("task_kwargs", {})
             options["render_kwargs"] = {"camera_id": 0} | options.get("render_kwargs", {})

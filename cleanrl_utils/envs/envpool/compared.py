@@ -6,7 +6,7 @@ cartpoles with two or three poles, whose upper poles start with a tenth of the s
 
 import importlib.metadata
 
-VERSIONS = ("1.2.5",)
+VERSIONS = ("1.2.5", "1.2.7")
 _DM_CONTROL = {
     "acrobot": "swingup swingup_sparse",
     "ball_in_cup": "catch",
