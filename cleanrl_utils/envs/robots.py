@@ -263,7 +263,8 @@ class Blueprint:
         scenes.equip(spec, body, self.servos, self.driven)
         if meshes:
             scenes.add_camera(spec, body)
-        if substeps:
+        is_light = substeps is not None
+        if is_light:
             scenes.lighten(spec, body, self.driven)
         substeps = substeps or math.ceil(PERIOD / spec.option.timestep - 1e-6)
         spec.option.timestep = PERIOD / substeps
@@ -273,6 +274,8 @@ class Blueprint:
             tile = bumps * body.height * (tile - tile.min()) / np.ptp(tile)
             scenes.roughen(spec, tile, 0.75 * body.height)
         model = spec.compile()
+        if is_light:
+            scenes.allow_long_steps(model)
         return Scene(model, substeps, self._robot(model, tile, device))
 
     def _robot(self, model: Any, tile: np.ndarray | None, device: torch.device) -> Robot:

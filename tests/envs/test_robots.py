@@ -133,6 +133,21 @@ def test_the_light_model_has_the_whole_ones_mass_and_feet():
     assert feet_of(light).up[0].flatten().tolist() == pytest.approx([0, 0, 1] * 2, abs=1e-6)
 
 
+def test_heavily_damped_legs_do_not_slide_in_the_light_model():
+    def sways(scene):
+        target = scene.robot.ctrl + torch.tensor([0, 0.2, 0] * 4)
+        physics = BatchPhysics(scene.model, 1, scene.substeps, {})
+        return float(stepped(physics, scene.robot, 1, 15, target[None]).qpos[0, 0])
+
+    robot = read("four", kp={"all": 200}, kd={"all": 16})
+    exact = robot.scene(CPU, 200)
+    sliding = robot.scene(CPU, 200)._replace(substeps=2)
+    sliding.model.opt.timestep = 0.01
+    sliding.model.opt.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    assert sways(robot.scene(CPU, 2)) == pytest.approx(sways(exact), rel=0.1)
+    assert sways(sliding) != pytest.approx(sways(exact), rel=0.3)
+
+
 def test_a_heavy_held_part_is_not_welded(tmp_path):
     robot = edited("two", tmp_path, ('size="0.015" mass="0.3"', 'size="0.015" mass="5"'))
     assert robot.scene(CPU, 2).model.nv == 18

@@ -77,7 +77,6 @@ def lighten(spec: mujoco.MjSpec, anatomy: Anatomy, driven: Sequence[int]) -> Non
         if held.issuperset(joints) and model.body_subtreemass[body] < _HEAVY * model.body_subtreemass[anatomy.base]:
             _weld(spec, anatomy, body, anatomy.names(joints))
     option = spec.option
-    option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
     option.solver = mujoco.mjtSolver.mjSOL_NEWTON
     option.cone = mujoco.mjtCone.mjCONE_PYRAMIDAL
     option.iterations = 50  # it mostly needs three, but a step that is cut short can throw the robot into the air
@@ -87,6 +86,23 @@ def lighten(spec: mujoco.MjSpec, anatomy: Anatomy, driven: Sequence[int]) -> Non
     option.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND
     spec.discard_visual()
     spec.fuse_static()
+
+
+def allow_long_steps(model: mujoco.MjModel) -> None:
+    """Implicit damping adds step x damping to the inertia. As armature, the contact solver sees that too.
+
+    MuJoCo's implicitfast adds it only after the solver, so a heavily damped leg slides over the floor.
+    Its discrete integrator is right as well, and takes about a third longer.
+    """
+    if model.tendon_damping.any():
+        model.opt.integrator = mujoco.mjtIntegrator.mjINT_DISCRETE
+        return
+    damping = model.dof_damping.copy()
+    damping[model.jnt_dofadr[model.actuator_trnid[:, 0]]] -= model.actuator_biasprm[:, 2]
+    model.dof_armature += model.opt.timestep * damping
+    model.opt.integrator = mujoco.mjtIntegrator.mjINT_EULER
+    model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_EULERDAMP
+    mujoco.mj_setConst(model, mujoco.MjData(model))
 
 
 def _inverse(quaternion: np.ndarray) -> np.ndarray:
