@@ -137,6 +137,23 @@ def _hoist_broadcasts(graph: Graph) -> None:
                     user.replace_input_with(node, stored)
 
 
+def _expm1_by_exp(graph: Graph) -> None:
+    """The library's expm1, which is in ELU, takes longer than a small network's products. This is within 2e-6 of it."""
+    for node in graph.find_nodes(op="call_function", target=aten.expm1.default):
+        (x,) = node.args
+        if (value := _example(x)) is None or value.dtype != torch.float32:
+            continue
+        with graph.inserting_before(node):
+            series = x  # x (1 + x/2 (1 + x/3 (1 + x/4))), for where exp(x) - 1 would cancel
+            for divisor in (4, 3, 2):
+                bracket = _add(graph, aten.add.Tensor, _add(graph, aten.mul.Tensor, series, 1 / divisor), 1)
+                series = _add(graph, aten.mul.Tensor, x, bracket)
+            is_small = _add(graph, aten.lt.Scalar, _add(graph, aten.abs.default, x), 1 / 16)
+            difference = _add(graph, aten.sub.Tensor, _add(graph, aten.exp.default, x), 1)
+            node.replace_all_uses_with(_add(graph, aten.where.self, is_small, series, difference))
+        graph.erase_node(node)
+
+
 class CpuPass(CustomGraphPass):
     def __init__(self, bf16: bool, onednn: bool) -> None:
         self.bf16 = bf16
@@ -155,6 +172,7 @@ class CpuPass(CustomGraphPass):
                         result = _add(graph, aten.add.Tensor, result, *bias)
                 node.replace_all_uses_with(result)
                 graph.erase_node(node)
+        _expm1_by_exp(graph)
         _hoist_broadcasts(graph)
 
     def product(self, graph: Graph, a: Any, b: Any) -> Node:

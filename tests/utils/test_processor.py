@@ -63,6 +63,14 @@ def test_each_kind_of_product_keeps_its_value_and_only_large_ones_are_rounded(fa
     assert all(1e-4 < x < 1e-2 if bf16 else x < 1e-6 for x in errors[:2])
 
 
+def test_a_compiled_expm1_keeps_its_digits_near_zero():
+    sizes = torch.cat([torch.logspace(-30, 1.9, 4000), torch.tensor([0, torch.inf, torch.nan])])
+    x = torch.cat([sizes, -sizes])
+    with compiling.switched_on():
+        found = compiling.compiled()(lambda x: x.expm1())(x)
+    torch.testing.assert_close(found, x.expm1(), rtol=2e-6, atol=0, equal_nan=True)
+
+
 def test_large_products_go_to_onednn():
     inputs = torch.ones(256, 128), torch.ones(128, 128), torch.ones(128)
     graph = torch.fx.experimental.proxy_tensor.make_fx(products, tracing_mode="fake")(*inputs).graph
