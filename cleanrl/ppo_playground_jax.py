@@ -26,7 +26,7 @@ from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.errors import importing, require
 from cleanrl_utils.training import Run, WarmStart
 
-with importing("jax,playground"):
+with importing("jax,playground"), machine.without_collection():
     import jax
     import jax.numpy as jnp
     import optax

@@ -1,11 +1,13 @@
 """What running Playground's tasks on C MuJoCo gains. In each comparison the two sides take turns on one core."""
 
+import csv
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -114,13 +116,21 @@ def bridge_share(task: str, rounds: int) -> dict[str, Any]:
 
 
 def main(only: str, rounds: int, output: Path) -> None:
+    """With `only`, the table keeps its other rows."""
     require(machine.cores() == 1, "run this on one core: taskset -c 0 python -m benchmark.speed ...")
-    rows = [bridge_share(task, rounds) for task in BRIDGED]
+    path = output / "speed_native.csv"
+    earlier = csv.DictReader(path.read_text().splitlines()) if only and path.exists() else []
+    rows = {(row["measure"], row["task"]): row for row in earlier}
     with release.unpacked() as released:
-        rows += [start_up(released), against_envpool(released)]
-    for task in AGAINST_BRAX:
-        rows.append(against_brax(task))
-        write_table(rows, output / "speed_native.csv", "Playground on C MuJoCo")
+        cases = {f"bridge-{task}": partial(bridge_share, task, rounds) for task in BRIDGED}
+        cases["start-up"] = partial(start_up, released)
+        cases["envpool"] = partial(against_envpool, released)
+        cases |= {f"brax-{task}": partial(against_brax, task) for task in AGAINST_BRAX}
+        require(cases.keys() >= set(only.split()), f"--env-id takes some of {' '.join(cases)}")
+        for name in only.split() or cases:
+            row = cases[name]()
+            rows[row["measure"], row["task"]] = row
+            write_table([{column: x[column] for column in row} for x in rows.values()], path, "Playground on C MuJoCo")
 
 
 def engines(only: str, rounds: int, output: Path) -> None:

@@ -91,6 +91,10 @@ def test_seeds_in_one_process_are_ordinary_independent_runs_that_resume_together
     assert resume(ppo_jax, moved, "--total-timesteps 120") == [moved]
 
 
+def test_the_jax_script_starts_without_torch():
+    python("-c", "import sys, cleanrl.ppo_playground_jax; assert 'torch' not in sys.modules").check_returncode()
+
+
 ON_TWO_DEVICES = """
 import sys, jax, numpy as np
 from cleanrl import ppo_playground_jax as ppo

@@ -61,6 +61,7 @@ class _Sims:
 
 class MujocoEngine:
     def __init__(self, model: mujoco.MjModel, layout: Layout) -> None:
+        model.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_ISLAND  # MJX has none either, and finding them takes time
         self.width = layout.outputs[-1][2]
         self.sims = functools.cache(functools.partial(_Sims, model, layout))
 

@@ -20,10 +20,13 @@ import numpy as np
 from jax import Array
 from mujoco import mjx
 from mujoco.batch import MODEL_FIELDS
-from mujoco_playground._src import mjx_env
 
+from cleanrl_utils import machine
 from cleanrl_utils.envs.playground import data
 from cleanrl_utils.envs.playground.data import Data, NeedsMjx
+
+with machine.hiding("torch"):  # which Playground would import, for a wrapper of its own
+    from mujoco_playground._src import mjx_env
 
 Columns = tuple[tuple[str, int, int], ...]  # each field's name, and where it starts and stops in a row
 
