@@ -113,8 +113,8 @@ class ImageNormaliser(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         spread = self.extremes[1] - self.extremes[0]
-        gain = torch.where(spread > 0, 4 / spread, 0)
-        return (((images.float() - self.low) / self.span - self.mean) * gain).clamp(-10, 10)
+        gain = torch.where(spread > 0, 4 / spread, torch.zeros_like(self.mean))  # for each pixel, which vectorises
+        return (((images.float() - self.low) * (1 / self.span) - self.mean) * gain).clamp(-10, 10)
 
 
 class VectorNormaliser(nn.Module):
@@ -132,8 +132,9 @@ class VectorNormaliser(nn.Module):
         self.mean[:], self.var[:], self.count[:] = merge_moments(self.mean, self.var, self.count, obs)
 
     def forward(self, obs: Tensor) -> Tensor:
-        scale = self.var.sqrt() + 1e-12 * self.mean.abs() + 1e-30  # a fixed epsilon would drown tiny units
-        return obs.where(self.one_hot, (obs - self.mean) / scale).float().clamp(-10, 10)
+        has_varied = self.var > (1e-12 * self.mean) ** 2  # a fixed epsilon would drown tiny units
+        gain = torch.where(has_varied, self.var.rsqrt(), 0)
+        return obs.where(self.one_hot, (obs - self.mean) * gain).float().clamp(-10, 10)
 
 
 def encoder(shape: tuple[int, ...], args: Args) -> nn.Sequential:
@@ -259,7 +260,8 @@ Batch = dict[str, Tensor]  # columns [transition, ...], which `act` and `roll_ou
 
 def pushed(frames: Tensor, obs: Tensor, first: Tensor) -> Tensor:
     """Frames [env, frame, feature] with `obs` as the newest. An episode's `first` observation fills them all."""
-    return torch.where(first[:, None, None], obs[:, None], torch.cat([frames[:, 1:], obs[:, None]], 1))
+    older = torch.where(first[:, None, None], obs[:, None], frames[:, 1:])
+    return torch.cat([older, obs[:, None]], 1) if older.shape[1] else obs[:, None]
 
 
 def shifted(images: Tensor, most: int) -> Tensor:

@@ -148,6 +148,10 @@ def test_pixels_lose_their_mean_and_are_scaled_by_their_channels_range():
 
 
 def test_only_what_is_not_one_hot_is_standardised():
+    constant = script.VectorNormaliser(1)
+    constant.observe(torch.full((3, 1), 0.1, dtype=torch.float64))
+    assert constant(torch.tensor([[0.1]])) == 0  # float32's 0.1 is another number
+
     normaliser = script.VectorNormaliser(3)
     normaliser.observe(torch.tensor([[0, 1e8, 1e-9], [1, 1e8 + 0.5, 3e-9]], dtype=torch.float64))
     found = normaliser(torch.tensor([[1, 1e8 + 0.75, 5e-9]], dtype=torch.float64))
