@@ -357,7 +357,7 @@ def mlp(widths: list[int]) -> nn.Sequential:
     for inputs, outputs in pairwise(widths):
         linear = nn.Linear(inputs, outputs)
         nn.init.kaiming_normal_(linear.weight)
-        layers.extend([linear, nn.Hardswish()])  # on a CPU it is much quicker than ELU
+        layers.extend([linear, nn.Hardswish()])
     return layers[:-1]
 
 
@@ -679,7 +679,7 @@ FAST: cli.Table = {
         "hidden_sizes": [128, 128],
     },
 }
-LONGER = {"two legs": 3, "--randomise": 2}  # factors on --total-timesteps
+LONGER = {"two legs": 4, "--randomise": 2}  # factors on --total-timesteps
 
 
 def presets(args: Args) -> cli.Presets:

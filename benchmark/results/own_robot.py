@@ -32,12 +32,13 @@ CASES = {  # the file, further flags, and how many seeds
 }
 MOVES = [name for name, shares in script.HELD.items() if any(shares)]
 RANDOM_COMMANDS = 40
+FIRST_SEED = 5  # the recipe was chosen on others
 
 
 @dataclass
 class Args:
     only: list[str] = field(default_factory=lambda: list(CASES))  # the robots
-    seeds: list[int] = field(default_factory=list)  # by default 1 to 3, or 1 alone
+    seeds: list[int] = field(default_factory=list)  # by default 5 to 7, or 5 alone
     runs_dir: Path = Path("runs/own_robot")  # where the runs are kept
     output: Path = Path("benchmark/results/own_robot.csv")  # the table, whose other rows stay
 
@@ -100,7 +101,7 @@ def main(args: Args) -> None:
     require(CASES.keys() >= set(args.only), f"--only takes some of {', '.join(CASES)}")
     rows = {(row["robot"], int(row["seed"])): row for row in read_rows(args.output)}
     for name in args.only:
-        for seed in args.seeds or range(1, CASES[name][2] + 1):
+        for seed in args.seeds or range(FIRST_SEED, FIRST_SEED + CASES[name][2]):
             row = rows[name, seed] = measure(name, seed, args.runs_dir)
             print(row)
             ordered = sorted(rows, key=lambda key: (list(CASES).index(key[0]), key[1]))
