@@ -104,6 +104,13 @@ def test_a_seed_gives_the_same_weights_on_one_core_and_on_two(script, tmp_path):
     assert same_weights(*(only_run(tmp_path / cores) for cores in "12"))
 
 
+def test_a_large_batch_does_not_wait_for_xlas_only_thread(tmp_path):
+    flags = "--env-id HumanoidWalk --preset fast --num-envs 1024 --unroll-length 2 --batch-size 128 --eval-episodes 0"
+    flags += " --total-timesteps 4096 --action-repeat 1 --no-cuda"
+    script = ROOT / "cleanrl/ppo_playground_jax.py"
+    python(script, *flags.split(), "--runs-dir", tmp_path, prefix=("timeout", "-s", "KILL", "300")).check_returncode()
+
+
 def test_xla_has_no_pool_of_threads_for_mjx_to_deadlock(monkeypatch):
     monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": "2"})
     jax_setup.configure(False, **playground.PRECISION)

@@ -1,11 +1,13 @@
 """The engine `mujoco`: C MuJoCo, on all cores. Its results do not depend on their number."""
 
 import functools
+from typing import Any
 
 import jax
 import mujoco
 import numpy as np
 from jax import Array
+from jax.experimental.buffer_callback import buffer_callback
 from mujoco.batch import Batch, SimulationError
 
 from cleanrl_utils import machine
@@ -66,7 +68,14 @@ class MujocoEngine:
         self.sims = functools.cache(functools.partial(_Sims, model, layout))
 
     def __call__(self, rows: Array, substeps: int) -> Array:
-        def simulate(rows: Array) -> np.ndarray:
-            return self.sims(len(rows)).run(np.asarray(rows), substeps)
+        def simulate(rows: Any) -> np.ndarray:
+            return self.sims(rows.shape[0]).run(np.asarray(rows), substeps)
 
-        return jax.pure_callback(simulate, jax.ShapeDtypeStruct((len(rows), self.width), np.float32), rows)
+        def simulate_in_place(context: object, results: Any, rows: Any) -> None:
+            np.asarray(results)[:] = simulate(rows)
+
+        results = jax.ShapeDtypeStruct((len(rows), self.width), np.float32)
+        if jax.default_backend() != "cpu":
+            return jax.pure_callback(simulate, results, rows)
+        # pure_callback has XLA's pool copy large inputs, and waits for ever if it is itself running on the only thread.
+        return buffer_callback(simulate_in_place, results)(rows)
