@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 
 from cleanrl_utils import cli, evaluation, export, flags, machine, optim, torch_setup
 from cleanrl_utils.compiling import compiled
-from cleanrl_utils.envs import Sizes, joystick, robots
+from cleanrl_utils.envs import Sizes, held_commands, joystick, robots
 from cleanrl_utils.envs.robot_vector import Outcome, RobotEnvs, State
 from cleanrl_utils.envs.robots import PERIOD, Blueprint, Feet, Robot, Variation, into_frame
 from cleanrl_utils.errors import require
@@ -126,6 +126,7 @@ WEIGHTS: dict[str, float | tuple[float, float]] = {  # per second; a pair is the
     "flat_feet": (-0.15, -1.5),
     "close_feet": (-1, -10),
     "rest": (0, -1),
+    "lean": (0, -20),
 }
 
 
@@ -157,14 +158,16 @@ def sense_sizes(robot: Robot) -> dict[str, int]:
 
 def may_rest(command: Tensor, tilt: Tensor, feet: int) -> Tensor:
     """Under a zero command. A biped that tips must step again: its ankles alone may be too weak to catch it."""
-    is_steady = tilt[:, :2].square().sum(1, keepdim=True) < (0.14 if feet == 2 else math.inf) ** 2
+    limit = 0.14 if feet == 2 else math.inf
+    is_steady = tilt[:, :2].square().sum(1, keepdim=True) < limit**2
     return is_steady & (command.square().sum(1, keepdim=True) < 1e-4)
 
 
 def remember(memory: Tensor, is_idle: Tensor, offsets: Tensor, tick: Tensor | float) -> Tensor:
     """What the policy keeps between steps: the clock's phase, the seconds that it has idled, and its last targets."""
     phase = memory[:, :1] + tick
-    return torch.cat([phase - phase.floor(), is_idle * (memory[:, 1:2] + PERIOD).clamp(max=1), offsets], 1)
+    idled = is_idle * (memory[:, 1:2] + PERIOD).clamp(max=1)
+    return torch.cat([phase - phase.floor(), idled, offsets], 1)
 
 
 def stride(memory: Tensor) -> Tensor:
@@ -215,7 +218,8 @@ class Joystick:
         return self.uniform(0, 1, count, 1) < PERIOD / seconds
 
     def variation(self, count: int) -> Variation:
-        robot, friction = self.robot, self.uniform(0.4, 1.2, count)
+        robot = self.robot
+        friction = self.uniform(0.4, 1.2, count)
         if not self.randomise:
             return Variation(friction if self.training else None)
         return Variation(
@@ -229,10 +233,13 @@ class Joystick:
 
     def commands(self, count: int) -> Tensor:
         """Zero commands come with the ramp: a beginner would learn only to stand."""
-        return self.top * self.uniform(-1, 1, count, 3) * (self.uniform(0, 1, count, 1) > 0.2 * self.ramp)
+        commands = self.top * self.uniform(-1, 1, count, 3)
+        is_moving = self.uniform(0, 1, count, 1) > 0.2 * self.ramp
+        return commands * is_moving
 
     def start(self, count: int) -> State:
-        robot, joints = self.robot, len(self.robot.home)
+        robot = self.robot
+        joints = len(robot.home)
         angles = (robot.home + robot.scale * self.uniform(-0.15, 0.15, count, joints)).clamp(*robot.limits)
         qpos = robot.qpos.repeat(count, 1)
         qvel = robot.qvel.repeat(count, 1)
@@ -258,8 +265,10 @@ class Joystick:
     def drive(self, state: State, targets: Tensor) -> tuple[State, Tensor]:
         if not self.randomise:
             return state, targets
-        robot, count = self.robot, len(targets)
-        targets = torch.where(state["is_late"], robot.home + state["memory"][:, 2:], targets) - state["bias"]
+        robot = self.robot
+        count = len(targets)
+        last_targets = robot.home + state["memory"][:, 2:]
+        targets = torch.where(state["is_late"], last_targets, targets) - state["bias"]
         strongest = self.ramp * robot.top_speed * (0.5 if len(robot.feet) == 2 else 1)
         heading = self.uniform(0, 2 * math.pi, count, 1)
         push = strongest * self.uniform(0, 1, count, 1) * torch.cat([heading.cos(), heading.sin()], 1)
@@ -293,24 +302,31 @@ class Joystick:
 
     def advance(self, state: State, targets: Tensor, feet: Feet, torques: Tensor) -> Outcome:
         """A step is scored against the command and the clock that the policy saw."""
-        robot, now = self.robot, self.motion(state)
-        command, memory = state["command"], state["memory"]
+        robot = self.robot
+        now = self.motion(state)
+        command = state["command"]
+        memory = state["memory"]
         actual = torch.cat([now["velocity"][:, :2], now["gyro"][:, 2:]], 1)
         pace = state["pace"] + (actual - state["pace"]) * PERIOD / 0.25
         lifts = (robot.above_ground(feet.position) - robot.feet[:, 2]).clamp(min=0) / robot.step_height
-        fell = (now["gravity"][:, 2] > -math.cos(math.radians(65))) | (now["height"][:, 0] < 0.5)
+        has_tipped = now["gravity"][:, 2] > -math.cos(math.radians(65))
+        fell = has_tipped | (now["height"][:, 0] < 0.5)
         tracking = bell((actual - command)[:, :2], 0.25 * robot.top_speed**2)
 
         _, orientation, _, _ = robot.base(state["qpos"], state["qvel"])
         tilt = now["gravity"] - robot.upright
         gap = into_frame(orientation, feet.position[:, 0] - feet.position[:, 1])[:, 1]
-        centre, reach = robot.limits.mean(0), 0.45 * (robot.limits[1] - robot.limits[0])
-        is_resting = stride(memory)[:, 0] == 0
+        home_gap = robot.feet[0, 1] - robot.feet[1, 1]
+        centre = robot.limits.mean(0)
+        reach = 0.45 * (robot.limits[1] - robot.limits[0])
+        wanted_lifts = stride(memory) * swing(memory[:, :1] + robot.phases)
+        is_leaning = ~command.any(1) & ~may_rest(command, tilt, len(robot.feet))[:, 0]
+        should_rest = (stride(memory)[:, 0] == 0) | is_leaning  # or a biped would lean, so as to go on stepping
         terms = {
             "tracking": tracking,
             "turning": 1 / (1 + (actual - command)[:, 2].square() / 0.25),  # a bell is too flat for a twisting pelvis
             "pace": (-((pace - command) / self.top).abs() / 0.3).exp().mean(1),  # sharp, where the two above are flat
-            "gait": bell(lifts - stride(memory) * swing(memory[:, :1] + robot.phases), 0.15 * len(robot.feet)),
+            "gait": bell(lifts - wanted_lifts, 0.15 * len(robot.feet)),
             "alive": torch.ones_like(tracking),
             "fall": fell.float(),
             "tilt": tilt[:, :2].square().sum(1),
@@ -321,11 +337,14 @@ class Joystick:
             "limits": ((now["angles"] + robot.home - centre).abs() - reach).clamp(min=0).sum(1),
             "slip": ((lifts < 0.05) * feet.velocity[..., :2].square().sum(2)).sum(1),
             "flat_feet": (robot.has_ankle * feet.up[..., :2].norm(dim=2)).sum(1),
-            "close_feet": (len(robot.feet) == 2) * (gap / (robot.feet[0, 1] - robot.feet[1, 1]) < 0.6).float(),
-            "rest": is_resting * now["speeds"].abs().mean(1),
+            "close_feet": (len(robot.feet) == 2) * (gap / home_gap < 0.6).float(),
+            "rest": should_rest * now["speeds"].abs().mean(1),
+            "lean": is_leaning * tilt[:, :2].square().sum(1),
         }
-        weights = dict(zip(self.table, PERIOD * self.weights[0].lerp(self.weights[1], self.ramp), strict=True))
-        is_idle = may_rest(command, tilt + SENSES["gravity"].noise * self.uniform(-1, 1, *tilt.shape), len(robot.feet))
+        ramped = self.weights[0].lerp(self.weights[1], self.ramp)
+        weights = dict(zip(self.table, PERIOD * ramped, strict=True))
+        sensed_tilt = tilt + SENSES["gravity"].noise * self.uniform(-1, 1, *tilt.shape)
+        is_idle = may_rest(command, sensed_tilt, len(robot.feet))
         state = state | {
             "command": torch.where(self.every(5, len(command)), self.commands(len(command)), command),
             "memory": remember(memory, is_idle, targets - robot.home, robot.gait_frequency * PERIOD),
@@ -597,16 +616,6 @@ def train(args: Args) -> Path:
 
 # Evaluation
 
-HELD = {  # commands, as shares of the highest
-    "forward_speed": (0.8, 0, 0),
-    "backward_speed": (-0.8, 0, 0),
-    "left_speed": (0, 0.8, 0),
-    "right_speed": (0, -0.8, 0),
-    "left_turn_speed": (0, 0, 0.8),
-    "right_turn_speed": (0, 0, -0.8),
-    "rest_speed": (0, 0, 0),
-}
-
 
 @machine.one_torch_thread()
 def score(policy: Policy, blueprint: Blueprint, args: Args, videos: list[Path]) -> evaluation.Scores:
@@ -618,27 +627,10 @@ def score(policy: Policy, blueprint: Blueprint, args: Args, videos: list[Path]) 
         steered = joystick.Steered(envs, args.command or (0, 0, 0), args.render)
         return evaluation.play(steered, evaluation.Player(policy), args, videos)
     scores = evaluation.play(envs, evaluation.Player(policy), args, videos)
-    speeds = held_speeds(policy, blueprint, args)
+    unfilmed = replace(args, num_eval_envs=held_commands.ENVS, capture_video=False)
+    envs, task = make_envs(blueprint, unfilmed, device, training=False)
+    speeds = held_commands.speeds(envs, policy, task.top, task.motion, args.seed)
     return scores._replace(numbers=scores.numbers | speeds, reported=(*scores.reported, *speeds))
-
-
-def held_speeds(policy: Policy, blueprint: Blueprint, args: Args, repeats: int = 2) -> dict:
-    """The mean speed along each of HELD from second 2 to 8, and 0 after a fall. At rest, that of the joints."""
-    args = replace(args, num_eval_envs=repeats * len(HELD), capture_video=False)
-    envs, task = make_envs(blueprint, args, policy.tick.device, training=False)
-    shares = task.tensor(list(HELD.values())).repeat(repeats, 1)
-    envs.set_info("command", (shares * task.top).tolist())
-    obs, _ = envs.reset(seed=args.seed)
-    player, standing, speeds = evaluation.Player(policy), True, []
-    with evaluation.deployed(args.seed) as acting:
-        for _ in range(min(400, envs.time_limit)):
-            now = task.motion(envs.now.state)
-            along = (torch.cat([now["velocity"][:, :2], now["gyro"][:, 2:]], 1) * shares.sign()).sum(1)
-            speeds.append(torch.where(shares.any(1), standing * along, now["speeds"].abs().mean(1)))
-            obs, _, terminated, _, _ = envs.step(acting(player, obs))
-            standing = standing & ~terminated
-    means = torch.stack(speeds[len(speeds) // 4 :]).mean(0).reshape(repeats, -1)
-    return dict(zip(HELD, means.T.cpu().numpy(), strict=True))
 
 
 def export_onnx(policy: Policy, blueprint: Blueprint, args: Args, folder: Path) -> None:
@@ -686,7 +678,8 @@ def presets(args: Args) -> cli.Presets:
     """The values that replace the defaults, weakest first. The command line overrides them all."""
     fast = cli.matching(FAST, args.env_id) if args.preset == "fast" else {}
     applies = {"two legs": robots.legs(args, args.corrections) == 2, "--randomise": args.randomise}
-    fast |= {"learning_rate": 7e-4} if fast and applies["two legs"] else {}  # its small noise makes each step large
+    if fast and applies["two legs"]:
+        fast["learning_rate"] = 7e-4  # its small noise makes each step large
     reasons = [reason for reason in LONGER if applies[reason]]
     steps = fast.get("total_timesteps", Args.total_timesteps) * math.prod(LONGER[reason] for reason in reasons)
     return {"preset fast": fast, " and ".join(reasons): {"total_timesteps": steps} if reasons else {}}

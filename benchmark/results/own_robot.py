@@ -17,7 +17,7 @@ import numpy as np
 
 from cleanrl import ppo_own_robot as script
 from cleanrl_utils import cli
-from cleanrl_utils.envs import robots
+from cleanrl_utils.envs import held_commands, robots
 from cleanrl_utils.errors import require, short_errors
 from cleanrl_utils.machine import processor
 from cleanrl_utils.storage import spreadsheet
@@ -30,7 +30,7 @@ CASES = {  # the file, further flags, and how many seeds
     "H1": ("unitree_h1/scene.xml", "", 1),
     "Spot": ("boston_dynamics_spot/scene_arm.xml", "", 1),
 }
-MOVES = [name for name, shares in script.HELD.items() if any(shares)]
+MOVES = [name for name, shares in held_commands.SHARES.items() if any(shares)]
 RANDOM_COMMANDS = 40
 FIRST_SEED = 5  # the recipe was chosen on others
 
@@ -68,7 +68,7 @@ def in_plain_mujoco(folder: Path, file: str) -> dict[str, float]:
     from cleanrl_utils.envs.mjcf import files
     from examples.drive_robot import drive
 
-    shares = np.array([*script.HELD.values(), *np.random.default_rng(0).uniform(-1, 1, (RANDOM_COMMANDS, 3))])
+    shares = np.array([*held_commands.SHARES.values(), *np.random.default_rng(0).uniform(-1, 1, (RANDOM_COMMANDS, 3))])
     commands = shares * [blueprint.top_speed, blueprint.top_speed / 2, 1]
     scene = str(files.require_found(file))
     outcomes = [drive(str(folder / "policy.onnx"), scene, command.tolist(), 20) for command in commands]

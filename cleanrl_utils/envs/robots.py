@@ -18,6 +18,7 @@ from cleanrl_utils.storage import run_folder
 
 KEPT = run_folder.ROBOT
 PERIOD = 0.02  # seconds between the policy's steps
+_SLOWEST_GAIT = 1.7  # Hz; with longer steps, a tall robot sways and is slow to obey
 _TILE = 24  # cells on each side of the uneven ground, which then repeats
 
 
@@ -190,7 +191,8 @@ class Blueprint:
         self.phases = corrected(body.phases(), self.feet, given.phases, "--phases") % 1
         self.mirror, self.unmirrored = self._mirror(given.mirror)
         self.top_speed = given.top_speed or min(1, (2 if len(self.feet) == 2 else 3.5) * body.height)
-        self.gait_frequency = given.gait_frequency or 0.42 * math.sqrt(9.81 / body.height)
+        natural = 0.42 * math.sqrt(9.81 / body.height)
+        self.gait_frequency = given.gait_frequency or max(natural, _SLOWEST_GAIT)
         self.step_height = given.step_height or min(0.09 * math.sqrt(body.height), 0.25 * body.height)
 
     def _mirror(self, wanted: bool) -> tuple[np.ndarray | None, str]:

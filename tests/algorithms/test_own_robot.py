@@ -15,7 +15,7 @@ from scripts import ROBOTS, launcher
 
 from cleanrl import ppo_own_robot as script
 from cleanrl_utils import evaluation
-from cleanrl_utils.envs import Sizes, joystick, robots
+from cleanrl_utils.envs import Sizes, held_commands, joystick, robots
 from cleanrl_utils.errors import UserError
 
 TINY = launcher("ppo_own_robot")
@@ -116,6 +116,17 @@ def test_only_a_biped_that_tips_steps_again_under_a_zero_command(flags, tilt, id
     state["qpos"][0, 3:7] = torch.tensor([math.cos(tilt / 2), 0, math.sin(tilt / 2), 0])
     assert task.advance(state, task.robot.home[None], feet, None).state["memory"][0, 1] == idled
     assert policy(task.observe(state), state["memory"])[1][0, 1] == idled
+
+
+@pytest.mark.parametrize(("flags", "command", "pays"), [(TWO, 0.0, True), (TWO, 0.5, False), ("", 0.0, False)])
+def test_a_biped_cannot_lean_its_way_out_of_resting(flags, command, pays):
+    _, task = made(flags)
+    state, feet = at_home(task, command=[command, 0, 0])
+    state["qpos"][0, 3:7] = torch.tensor([math.cos(0.1), 0, math.sin(0.1), 0])
+    state["qvel"][0, task.robot.in_qvel] = 2
+    terms = unweighted(task, state, feet)
+    assert terms["rest"] == pytest.approx(2 * pays)
+    assert terms["lean"] == pytest.approx(math.sin(0.2) ** 2 * pays, abs=1e-6)
 
 
 @pytest.mark.parametrize(("tilt", "height", "fell"), [(64, 0.51, False), (66, 1, True), (0, 0.49, True)])
@@ -253,7 +264,7 @@ def test_the_run_folder_is_enough_to_resume_exactly_and_to_evaluate(tmp_path):
     (tmp_path / "two.xml").unlink()
     assert same_weights(resume(script, cut), whole)
     result = read_json(whole / "result.json")
-    assert {f"eval_{name}" for name in (*script.HELD, "tracking_share", "fall_rate")} <= result.keys()
+    assert {f"eval_{name}" for name in (*held_commands.SHARES, "tracking_share", "fall_rate")} <= result.keys()
     assert evaluate(script, cut)["eval_return"] == pytest.approx(result["eval_return"])
     assert all(len(scalars(whole, f"reward/{name}")) == 6 for name in script.WEIGHTS)
     (cut / robots.KEPT).unlink()

@@ -105,8 +105,7 @@ def test_a_seed_gives_the_same_weights_on_one_core_and_on_two(script, tmp_path):
 
 
 def test_a_large_batch_does_not_wait_for_xlas_only_thread(tmp_path):
-    flags = "--env-id HumanoidWalk --preset fast --num-envs 1024 --unroll-length 2 --batch-size 128 --eval-episodes 0"
-    flags += " --total-timesteps 4096 --action-repeat 1 --no-cuda"
+    flags = "--env-id HumanoidWalk --preset fast --action-repeat 1 --total-timesteps 24576 --eval-episodes 0 --no-cuda"
     script = ROOT / "cleanrl/ppo_playground_jax.py"
     python(script, *flags.split(), "--runs-dir", tmp_path, prefix=("timeout", "-s", "KILL", "300")).check_returncode()
 
