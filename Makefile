@@ -1,7 +1,9 @@
-# Needs only make and Python 3.11 or 3.12. Poetry goes into .poetry, and the locked packages into .venv.
-PYTHON ?= $(shell for p in python3 python3.12 python3.11; do \
-	$$p -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])' 2>/dev/null && echo $$p && break; done)
+# Needs only make and Python 3.11 to 3.14. Poetry goes into .poetry, and the locked packages into .venv.
+PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11 python3.14; do \
+	$$p -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 15))' 2>/dev/null && echo $$p && break; done)
 INSTALL = VIRTUAL_ENV="$(CURDIR)/.venv" POETRY_KEYRING_ENABLED=false .poetry/bin/poetry install --compile --no-interaction
+# From Python 3.13 on, the lock leaves dm_control out, since its labmaze has no wheel. Only its mazes need that.
+ADD_DM_CONTROL = .venv/bin/pip install --quiet --no-deps dm-control==1.0.54
 
 .PHONY: train test test-slow docs speed mjlab test-mjlab
 
@@ -31,7 +33,7 @@ test-mjlab: .venv-mjlab/.done
 .poetry/bin/poetry .venv/pyvenv.cfg: | python-found
 .PHONY: python-found
 python-found:
-	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed: make PYTHON=/path/to/python"; exit 1; }
+	@test -n "$(PYTHON)" || { echo "Python 3.11 to 3.14 is needed: make PYTHON=/path/to/python"; exit 1; }
 
 .poetry/bin/poetry:
 	$(PYTHON) -m venv .poetry
@@ -42,14 +44,17 @@ python-found:
 
 .venv/.base: poetry.lock | .poetry/bin/poetry .venv/pyvenv.cfg
 	$(INSTALL) --only main
+	$(ADD_DM_CONTROL)
 	touch $@
 
 .venv/.dev: poetry.lock | .poetry/bin/poetry .venv/pyvenv.cfg
 	$(INSTALL) --extras all
+	$(ADD_DM_CONTROL)
 	touch $@
 
 .venv/.peers: poetry.lock | .poetry/bin/poetry .venv/pyvenv.cfg
 	$(INSTALL) --only main,peers
+	$(ADD_DM_CONTROL)
 	touch $@
 
 # mjlab pins an older MuJoCo than dm_control needs, so this environment has none of the other simulators.

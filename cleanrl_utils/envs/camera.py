@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from cleanrl_utils import export
-from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.envs.envpool import pools, suite
 from cleanrl_utils.errors import require
 
 
@@ -20,6 +20,7 @@ class Camera(gym.ObservationWrapper):
 
     def __init__(self, env: gym.Env, number: int, size: int) -> None:
         super().__init__(env)
+        suite.require_dm_control("A picture from a camera")
         import mujoco
         from dm_control.mujoco import engine
 

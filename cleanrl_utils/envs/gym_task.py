@@ -1,11 +1,13 @@
 """One Gymnasium env: making it from an id, and recording its score."""
 
+import importlib.util
 import logging
 import math
 import os
 import re
 import sys
 import warnings
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ import gymnasium as gym
 from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 
 from cleanrl_utils.envs.common import task_kinds
-from cleanrl_utils.envs.envpool import pools
+from cleanrl_utils.envs.envpool import pools, suite
 from cleanrl_utils.envs.gymnasium.checked import Checked
 from cleanrl_utils.envs.gymnasium.humanoid_bench import HumanoidBench
 from cleanrl_utils.envs.labs import mjlab_config
@@ -67,7 +69,7 @@ def is_trusted(env: gym.Env) -> bool:
             return True
         if isinstance(layer, gym.Wrapper) and type(layer) not in _NEUTRAL:
             return False
-    return type(env.unwrapped).__module__.startswith(("gymnasium.envs.", "shimmy.", "humanoid_bench."))
+    return type(env.unwrapped).__module__.startswith(("gymnasium.envs.", "shimmy.", "humanoid_bench.", suite.__name__))
 
 
 def limited(env: gym.Env, steps: int | None, otherwise: int | None = None) -> gym.Env:
@@ -88,6 +90,17 @@ def recorded_limit(settings: Settings) -> int | None:
     return config.get("time_limit") if config["args"].get("env_id") == settings.env_id else None
 
 
+def _register_dm_control(env_id: str) -> None:
+    with redirect_stdout(None):  # where it warns of the mazes, which need labmaze
+        import shimmy  # noqa: F401  (registers the ids)
+
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "Setting the shape", module="dm_control")  # at each step, from NumPy 2.5
+    is_locomotion = env_id.startswith(("dm_control/Cmu", "dm_control/Rodent"))
+    reason = "needs labmaze, which has wheels only up to Python 3.12"
+    require(not is_locomotion or importlib.util.find_spec("labmaze"), f"--env-id {env_id} {reason}")
+
+
 def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.Env:
     if env_id.startswith(task_kinds.HUMANOID_BENCH):
         return HumanoidBench(env_id, render_mode, **options)
@@ -96,14 +109,15 @@ def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.
     if ":" in env_id and os.getcwd() not in sys.path:  # `python cleanrl/x.py` would look only beside the script
         sys.path.append(os.getcwd())
     given = ", ".join(options)
+    stands_in = env_id.startswith("dm_control/") and suite.is_needed()
+    if stands_in:
+        suite.register(env_id, render_mode, options)
     options = options | ({"render_mode": render_mode} if render_mode else {})
+    of_suite = pools.DM_CONTROL_ID.fullmatch(env_id) and not stands_in
     try:
-        if env_id.startswith("dm_control/"):
-            import shimmy  # noqa: F401  (registers the ids)
-
-            logging.getLogger("absl").setLevel(logging.ERROR)
-            warnings.filterwarnings("ignore", "Setting the shape", module="dm_control")  # at each step, from NumPy 2.5
-        if suite := pools.DM_CONTROL_ID.fullmatch(env_id):  # "random" fixes the springs that lqr draws when built
+        if env_id.startswith("dm_control/") and not stands_in:
+            _register_dm_control(env_id)
+        if of_suite:  # "random" fixes the springs that lqr draws when built
             options["task_kwargs"] = {"time_limit": math.inf, "random": 0} | options.get("task_kwargs", {})
             options["render_kwargs"] = {"camera_id": 0} | options.get("render_kwargs", {})
         env: Any = gym.make(env_id, max_episode_steps=-1, disable_env_checker=True, **options)
@@ -124,7 +138,7 @@ def _bare(env_id: str, render_mode: str | None, options: dict[str, Any]) -> gym.
             ) from None
         remedy = f"; if that is a run's or a preset's, give {found[1]}=unset" if found[1] else ""
         raise UserError(f"--env-kwargs {given}: the constructor of {env_id} reports: {found[0]}{remedy}") from None
-    if suite and not render_mode:  # quadruped-escape would open a GL context on every reset
+    if of_suite and not render_mode:  # quadruped-escape would open a GL context on every reset
         env.unwrapped.physics._make_rendering_contexts = lambda: None
     return env
 

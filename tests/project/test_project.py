@@ -10,6 +10,7 @@ from helpers import ROOT, only_run, python, read_json
 from packaging.markers import Marker
 
 from cleanrl_utils import new
+from cleanrl_utils.envs.envpool import suite
 from cleanrl_utils.errors import UserError
 
 
@@ -17,10 +18,11 @@ def test_the_all_extra_is_every_extra_but_cuda():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     extras = project["project"]["optional-dependencies"]
     wanted = {package for name, packages in extras.items() if name not in ("all", "jax-cuda") for package in packages}
-    assert set(extras["all"]) == set(project["dependency-groups"]["extras"]) == wanted
+    assert extras["all"] == project["dependency-groups"]["extras"]
+    assert {package.partition(";")[0] for package in extras["all"]} == wanted
 
 
-@pytest.mark.parametrize("version", ["3.11", "3.12"])
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13", "3.14"])
 def test_the_lock_has_a_wheel_of_each_package_for_macos_on_arm(version):
     mac = {"sys_platform": "darwin", "platform_system": "Darwin", "platform_machine": "arm64", "os_name": "posix"}
     mac |= {"python_version": version, "python_full_version": f"{version}.9", "extra": "all"}
@@ -33,8 +35,13 @@ def test_the_lock_has_a_wheel_of_each_package_for_macos_on_arm(version):
         marker = markers if isinstance(markers, str) else markers.get("main")
         if "main" in package["groups"] and (not marker or Marker(marker).evaluate(mac)):
             needed[package["name"]] = any(wheel.search(file["file"]) for file in package["files"])
-    assert {"torch", "jaxlib", "envpool", "dm-control"} <= needed.keys()
+    assert {"torch", "jaxlib", "envpool"} <= needed.keys()
     assert [name for name, found in needed.items() if not found] == []
+
+
+def test_every_place_names_the_same_dm_control():
+    pin = suite.INSTALL.split()[-1]
+    assert all(pin in (ROOT / name).read_text() for name in ("Makefile", "pyproject.toml", "docs/index.md"))
 
 
 def test_importing_needs_none_of_linuxs_own_calls():

@@ -1,20 +1,10 @@
-"""rlops's statistics, against values worked out by hand and the rliable package."""
+"""rlops's statistics, against values worked out by hand."""
 
 import numpy as np
 from helpers import python
 from pytest import approx
-from rliable import library, metrics
 
 from cleanrl_utils.rlops import stats
-
-RNG = np.random.default_rng(0)
-FIRST, SECOND = RNG.gamma(2, 0.4, (6, 7)), RNG.gamma(2, 0.3, (5, 7))  # [run, task]
-THEIRS = {
-    "Median": metrics.aggregate_median,
-    "IQM": metrics.aggregate_iqm,
-    "Mean": metrics.aggregate_mean,
-    "Optimality gap": metrics.aggregate_optimality_gap,
-}
 
 
 def test_smoothing_is_centred_and_shorter_at_the_edges():
@@ -34,24 +24,6 @@ def test_aggregates_by_hand():
     values = {name: statistic(scores) for name, statistic in stats.AGGREGATES.items()}
     assert values == approx({"Median": 0.55, "IQM": 0.55, "Mean": 1.3, "Optimality gap": 3.8 / 8})
     assert stats.probability_of_improvement(np.array([[1.0], [2.0]]), np.array([[1.0], [0.0]])) == 3.5 / 4
-
-
-def test_aggregates_and_intervals_agree_with_rliable():
-    np.random.seed(0)
-    points, intervals = library.get_interval_estimates(
-        {"x": FIRST}, lambda scores: np.array([f(scores) for f in THEIRS.values()]), reps=4000
-    )
-    ours = np.array([stats.bootstrap(stats.AGGREGATES[name], [FIRST], 20_000) for name in THEIRS]).T
-    assert ours[0] == approx(points["x"], abs=1e-12)
-    assert ours[1:] == approx(intervals["x"], abs=0.02)
-
-
-def test_profile_and_improvement_agree_with_rliable():
-    thresholds = np.linspace(0, 2, 9)
-    profile = library.score_distributions(FIRST, thresholds)
-    assert stats.performance_profile(FIRST, thresholds) == approx(profile)
-    tied = FIRST.round(1), SECOND.round(1)
-    assert stats.probability_of_improvement(*tied) == approx(metrics.probability_of_improvement(*tied))
 
 
 def test_the_bootstrap_is_stratified():

@@ -19,6 +19,12 @@ from cleanrl_utils import machine
 DM_CONTROL_ID = re.compile(r"dm_control/(\w+)-(\w+)-v0")
 
 
+def load_egl() -> None:
+    """For drawing, before EnvPool is first imported. Its own copy has another name, so MuJoCo would exit."""
+    if sys.platform == "linux":
+        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+
+
 @contextmanager
 def library() -> Iterator[Any]:
     """Import envpool, with JAX hidden unless the script has it. It would import JAX whenever that is installed."""
@@ -58,13 +64,13 @@ def task_name(env_id: str) -> str | None:
 
 
 def make(env_id: str, seeds: list[int], **options: Any) -> Any:
-    """A pool of one env per seed. For dm_control it is not meant for rendering."""
-    if options.get("render_mode") and sys.platform == "linux" and not is_game(env_id):
-        ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)  # MuJoCo exits without it: EnvPool's own copy has another name
+    """A pool of one env per seed."""
+    if options.get("render_mode") and not is_game(env_id):
+        load_egl()
     if env_id in ("Humanoid-v4", "HumanoidStandup-v4"):
         options.setdefault("post_constraint", True)  # or the 84 contact forces are all 0
     with library() as envpool, tempfile.TemporaryDirectory() as assets:
-        if DM_CONTROL_ID.fullmatch(env_id):
+        if DM_CONTROL_ID.fullmatch(env_id) and not options.get("render_mode"):
             # Each env holds its own 12 MB picture of the sky. A tiny one leaves the physics as it is.
             models = Path(assets, "mujoco/assets_dmc")
             shutil.copytree(Path(envpool.registration.base_path, "mujoco/assets_dmc"), models)
