@@ -31,30 +31,22 @@ nav:
   - Your own env: own_env.md
   - Simulators: simulators.md
   - Algorithms:
-      - PPO: ppo.md
-      - RPO: rpo.md
-      - DDPG: ddpg.md
-      - TD3: td3.md
-      - SAC: sac.md
+      - PPO and RPO: ppo.md
+      - DDPG, TD3 and SAC: off_policy.md
       - FlashSAC: flashsac.md
       - FastTD3: fasttd3.md
-      - FastTD3 beyond Playground: fasttd3_simulators.md
+      - Discrete actions: discrete.md
+      - Images and vectors: pixels.md
+      - Atari: atari.md
       - PPO and SAC on Playground: playground.md
-      - Playground's tasks: playground_tasks.md
+      - Playground's joystick tasks: locomotion.md
       - Your own robot: own_robot.md
-      - Legged robots: locomotion.md
-      - PPO for discrete actions: discrete.md
-      - DQN and PQN: dqn.md
-      - PPO on images and vectors: pixels.md
-      - PPO on Atari: atari.md
-  - Coming from CleanRL or FastTD3: departures.md
   - Flags and run folders: runs.md
   - Launching seeds: launcher.md
   - Comparing runs: rlops.md
   - Tuning: tuning.md
   - Using a trained policy: policy.md
-  - Results:
-      - Scores: scores.md
-      - Speed: speed.md
-      - GPUs: gpu.md
+  - Scores: scores.md
+  - Speed: speed.md
+  - Contributing: contributing.md
   - Reference: reference.md

@@ -1,7 +1,7 @@
 """All that is used of torch's private API. If this file cannot be imported, functions get the stock compiler.
 
-docs/speed.md has what each part earns: gradients traced into the graph, calling a graph straight after its guards, and
-a pass over a CPU's matrix products, which is also what gives --bf16 and oneDNN their effect.
+benchmark/results/speed_internals.csv has what each part earns: gradients traced into the graph, a graph called straight
+after its guards, and a pass over a CPU's matrix products, which also gives --bf16 and oneDNN their effect.
 """
 
 import os

@@ -11,20 +11,16 @@ from pathlib import Path
 from cleanrl_utils import cli, storage
 from cleanrl_utils.errors import require, require_extra, short_errors
 from docs.drawing import gpu_tables, score_tables, speed_tables, suite_tables
-from docs.drawing.score_tables import RACERS, SIX_IDS
-from docs.drawing.task_table import task_table
+from docs.drawing.score_tables import SIX_IDS
 
 MARKED = re.compile(r"<!-- table: (\S+) -->\n+(?:\|.*\n)*\n*")
 FIGURES = {  # the file in docs/, and its arguments to rlops
-    "ddpg.png": ["--filters", "ddpg_continuous_action", "ddpg_jax", "--env-ids", "HalfCheetah-v4"],
     "rpo.png": [
         *("--filters", "ppo_fast?cl=PPO", "rpo_fast?cl=RPO"),
         *("--env-ids", *SIX_IDS),
         *("--ncols", "3", "--rolling", "500"),
     ],
-    "race.png": ["--filters", *(f"race_{name}?cl={label}" for name, label in RACERS.items()), "--rolling", "300"],
 }
-BY_TIME = {"race.png"}
 
 
 @dataclass
@@ -43,7 +39,7 @@ def pages(root: Path) -> dict[Path, str]:
     results = score_tables.Results(root / "benchmark/results")
     made = score_tables.tables(results) | suite_tables.tables(results)
     made |= speed_tables.tables(results.folder) | gpu_tables.tables(root)
-    tables = {name: markdown(table) for name, table in made.items()} | {"playground_tasks": task_table()}
+    tables = {name: markdown(table) for name, table in made.items()}
     texts = {path: path.read_text() for path in [root / "README.md", *sorted(root.glob("docs/*.md"))]}
     odd = {name for text in texts.values() for name in MARKED.findall(text)} ^ tables.keys()
     require(not odd, f"these have a table or a marker in docs/, but not both: {', '.join(sorted(odd))}")
@@ -59,7 +55,7 @@ def draw_figures(root: Path) -> None:
 
     for name, arguments in FIGURES.items():
         chosen, experiments = options.parse(["--runs-dir", str(root / "benchmark/results"), *arguments])
-        figure = figures.learning_curves(compare(chosen, experiments), name in BY_TIME, chosen)
+        figure = figures.learning_curves(compare(chosen, experiments), False, chosen)
         with storage.replacing(root / "docs" / name) as file:
             figure.savefig(file, format="png")
 

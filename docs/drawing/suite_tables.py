@@ -1,15 +1,16 @@
 """The docs' tables of whole suites. A task has one seed there, so the intervals are over tasks."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from cleanrl_utils.rlops import stats
-from docs.drawing.score_tables import PPO, RPO, Results, Table, each, read_rows, short
+from docs.drawing.score_tables import PPO, RPO, Results, Table, each, millions, read_rows
 
 OURS = ("ppo_fast", "rpo_fast")
-ON_MJX = ("ppo_playground_jax_fast", "sac_playground_fast", "fasttd3_playground")
+RECORDED = ("ppo_playground_jax_fast", "sac_playground_fast", "fasttd3_playground", "ppo_locomotion")
 
 
 def dm_control_scores(results: Results) -> dict[str, list[float]]:
@@ -36,18 +37,6 @@ def chance_ahead(first: np.ndarray, second: np.ndarray) -> str:
     return over_tasks(stats.AGGREGATES["Mean"], wins, ".2f")
 
 
-def costs(result: dict[str, Any]) -> list[str]:
-    return [f"{result['steps'] / 1e6:.1f}M", f"{result['seconds'] / 60:.0f}"]
-
-
-def dm_control(results: Results) -> Table:
-    table = [["Task", "Steps", "Minutes", "PPO", "RPO", "Published PPO, 8M", "Published RPO, 8M"]]
-    for env_id, scores in dm_control_scores(results).items():
-        cost = costs(results.runs("rpo_fast", env_id)[0].result)
-        table.append([short(env_id), *cost, *(each([x]) for x in scores)])
-    return table
-
-
 def dm_control_summary(results: Results) -> Table:
     ppo, rpo, their_ppo, their_rpo = columns = np.transpose(list(dm_control_scores(results).values()))
     return [
@@ -63,29 +52,36 @@ def playground_attempts(results: Results) -> list[dict[str, Any]]:
     rows = [row for row in read_rows(results.folder / "playground_scores.csv") if row["seed"] == "1"]
     numbers = "steps", "minutes", "evaluation", "zero"
     attempts: list[dict[str, Any]] = [row | {name: float(row[name]) for name in numbers} for row in rows]
-    for name in ON_MJX:
-        for task in set(results.tasks(name)) - {"Go1JoystickFlatTerrain"}:  # which has a table of its own
+    for name in RECORDED:
+        for task in results.tasks(name):
             result = results.runs(name, task)[0].result
             attempts.append({"task": task, "script": name.removesuffix("_fast"), "steps": result["steps"]})
             attempts[-1] |= {"minutes": result["seconds"] / 60, "evaluation": result["eval_return"]}
     return attempts
 
 
-def playground_best(results: Results) -> Table:
-    best = {row["task"]: row for row in sorted(playground_attempts(results), key=lambda row: row["evaluation"])}
-    table = [["Task", "Script", "Transitions", "Minutes", "Evaluation", "Action of zero", "SLM-Lab's training"]]
+def playground_best(results: Results, tasks: list[str]) -> Table:
+    attempts = [row for row in playground_attempts(results) if row["task"] in tasks]
+    best = {row["task"]: row for row in sorted(attempts, key=lambda row: row["evaluation"])}
+    zeros = {row["task"]: float(row["eval_return"]) for row in read_rows(results.folder / "standing.csv")}
+    zeros |= {row["task"]: row["zero"] for row in attempts if "zero" in row}
+    table = [["Task", "Script", "Steps", "Minutes", "Evaluation", "Zero", "SLM-Lab"]]
     close = 0
     for task, row in sorted(best.items()):
         (theirs,) = results.published("slm_lab_ppo", task, steps="")
-        is_close = row["evaluation"] >= theirs - 0.1 * abs(theirs)
+        is_close = row["evaluation"] >= theirs - 0.1 * abs(theirs) and row["evaluation"] > zeros.get(task, -np.inf)
         close += is_close
         score = f"**{each([row['evaluation']])}**" if is_close else each([row["evaluation"]])
-        cost = f"{row['steps'] / 1e6:.1f}M", f"{row['minutes']:.0f}"
-        zero = each([row["zero"]]) if "zero" in row else ""
-        table.append([task, f"`{row['script']}.py`", *cost, score, zero, each([theirs])])
-    return [*table, ["Within 10% of SLM-Lab's, or above", "", "", "", f"{close} of {len(best)}", "", ""]]
+        cost = millions(row["steps"]), f"{row['minutes']:.0f}"
+        zero = each([zeros[task]]) if task in zeros else ""
+        table.append([task, f"`{row['script']}`", *cost, score, zero, each([theirs])])
+    return [*table, ["In bold", "", "", "", f"{close} of {len(best)}", "", ""]]
 
 
 def tables(results: Results) -> dict[str, Table]:
-    makers = dm_control, dm_control_summary, playground_best
-    return {maker.__name__: maker(results) for maker in makers}
+    tasks = [row["env_id"] for row in read_rows(Path(__file__).parents[2] / "benchmark/playground_tasks.csv")]
+    return {
+        "dm_control_summary": dm_control_summary(results),
+        "playground_dm_control": playground_best(results, tasks[:25]),
+        "playground_robots": playground_best(results, tasks[25:]),
+    }

@@ -16,7 +16,7 @@ from docs.drawing import suite_tables
 def test_the_docs_build_in_strict_mode(tmp_path):
     done = python("-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path, cwd=ROOT)
     assert done.returncode == 0, done.stderr
-    assert "rpo_continuous_action.py" in (tmp_path / "rpo/index.html").read_text()
+    assert "rpo_continuous_action.py" in (tmp_path / "ppo/index.html").read_text()
     assert 'id="cleanrl_utils.training.Run.iterations"' in (tmp_path / "reference/index.html").read_text()
     assert not (tmp_path / "drawing").exists()
 
@@ -33,11 +33,11 @@ def test_the_reference_has_every_module_that_a_script_imports():
 
 
 @pytest.mark.parametrize("script", TINY)
-def test_a_script_has_a_page_with_the_usual_sections(script):
-    rows = (ROOT / "docs/choosing.md").read_text().split("## All the scripts")[1]
-    page = re.search(rf"`{script}\.py`[^]]*]\((\w+\.md)", rows)[1].replace("_simulators", "")
-    sections = re.findall(r"^## (.*)", (ROOT / "docs" / page).read_text(), re.M)
-    assert sections == ["Command", "Flags", "Metrics", "Departures"]
+def test_a_script_has_a_page_with_its_departures(script):
+    link = re.search(rf"`{script}\.py`[^]]*]\((\w+\.md)", (ROOT / "docs/choosing.md").read_text())
+    page = (ROOT / "docs" / link[1]).read_text()
+    assert f"{script}.py" in page
+    assert "## Departures" in page
 
 
 @pytest.fixture
@@ -55,12 +55,13 @@ def test_the_tables_are_up_to_date():
 @pytest.fixture
 def new_result(checkout):
     result = checkout / "benchmark/results/speed_atari.csv"
-    result.write_text(result.read_text().splitlines()[0] + "\nsb3,1234,7,8,1000,2000,1.0,Some chip,3\n")
+    rows = ["ppo_atari_envpool,1234,7,8,1000,2000,2.0,Some chip,3", "sb3,617,7,8,600,700,1.0,Some chip,3"]
+    result.write_text("\n".join([result.read_text().splitlines()[0], *rows]))
 
 
 @pytest.mark.slow
 def test_a_new_result_is_noticed(checkout, new_result):
-    with pytest.raises(UserError, match=r"out of date: speed\.md\."):
+    with pytest.raises(UserError, match=r"out of date: README\.md, speed\.md\."):
         redraw.main(redraw.Args(checkout, check=True))
 
 
@@ -70,8 +71,7 @@ def test_a_new_result_is_drawn(checkout, new_result):
         (checkout / "docs" / name).unlink()
     redraw.main(redraw.Args(checkout))
     page = (checkout / "docs/speed.md").read_text()
-    assert "|\n| Stable-Baselines3 | 1,234 (1,000–2,000) | 1.00 | 7 | 8 |\n\n" in page
-    assert "| Some chip | 3 | `speed_atari` |" in page
+    assert "| `ppo_atari_envpool.py` | Breakout | 1,234 | Stable-Baselines3 | 2.00 | Some chip, 3 |" in page
     assert {path.name for path in checkout.glob("docs/*.png")} == {path.name for path in ROOT.glob("docs/*.png")}
 
 

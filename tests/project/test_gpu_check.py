@@ -112,18 +112,18 @@ def test_what_cannot_run_is_not_recorded(run):
 def test_how_far_training_came_is_recorded_and_it_runs_again(run, tmp_path):
     _, (result,) = run(("learn_a", "stops"))
     assert result["status"] == "unfinished" and not records.stands(result, "A card")
-    assert ["`ddpg_jax.py`", "Trained short of its goal"] in tables(tmp_path)["gpu_scripts"]
 
 
 def test_a_result_stands_for_one_card_and_one_version_and_the_docs_say_so(run, tmp_path, monkeypatch):
-    assert tables(tmp_path)["gpu_scripts"][1:] == [["All", "Not run in its present form"]]
+    (nothing,) = tables(tmp_path)["gpu_items"][1:]
+    assert nothing[1:] == ["None", "Not run on today's code"]
     _, (result,) = run(("check_ddpg_jax", "works"))
     assert records.stands(result, "A card") and not records.stands(result, "Another")
     assert not records.stands(result | {"status": "failed"}, "A card")
     assert tables(tmp_path)["gpu_items"][1] == ["`check_ddpg_jax`", "A card", r"Ok: a \| b"]
-    assert ["`ddpg_jax.py`", "Checked"] in tables(tmp_path)["gpu_scripts"]
     monkeypatch.setattr(records, "version", lambda script: "edited")
-    assert not records.stands(result, "A card") and len(tables(tmp_path)["gpu_scripts"]) == 2
+    assert not records.stands(result, "A card")
+    assert tables(tmp_path)["gpu_items"][1:] == [nothing]
 
 
 def test_a_damaged_result_is_named(tmp_path):
