@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cleanrl_utils.rlops.model import DEFAULT_METRIC, LoggedRun
+
 
 class Band(NamedTuple):
     experiment: str  # the --exp-name of the recorded runs
     env_id: str
     flags: str
     score: str = "eval_return"  # a key of result.json
+    early_steps: int = 0  # on a task with a ceiling, the score is instead the mean training return over so many steps
 
 
 def _pendulum(script: str, flags: str) -> Band:
@@ -42,11 +45,13 @@ BANDS = {
     "sac_playground": _cartpole("sac_playground_fast"),
     "ppo_locomotion": Band("ppo_locomotion", "Go1JoystickFlatTerrain", "--preset fast", "eval_tracking_share"),
     "ppo_own_robot": Band("ppo_own_robot", "unitree_go1/scene.xml", "--preset fast", "eval_tracking_share"),
-    "ppo": Band("ppo_discrete_fast", "CartPole-v1", DISCRETE),
-    "ppo_lstm": Band("ppo_lstm_fast", "small_tasks:CartPoleNoVel-v1", DISCRETE),
-    "dqn": Band("dqn_fast", "CartPole-v1", DISCRETE),
-    "pqn": Band("pqn_fast", "CartPole-v1", DISCRETE),
-    "ppo_pixels": Band("ppo_pixels_fast", "benchmark.speed.image_tasks:CameraAndSpeed-v0", DISCRETE),
+    "ppo": Band("ppo_discrete_fast", "CartPole-v1", DISCRETE, early_steps=30_000),
+    "ppo_lstm": Band("ppo_lstm_fast", "small_tasks:CartPoleNoVel-v1", DISCRETE, early_steps=60_000),
+    "dqn": Band("dqn_fast", "CartPole-v1", DISCRETE, early_steps=60_000),
+    "pqn": Band("pqn_fast", "CartPole-v1", DISCRETE, early_steps=60_000),
+    "ppo_pixels": Band(
+        "ppo_pixels_fast", "benchmark.speed.image_tasks:CameraAndSpeed-v0", DISCRETE, early_steps=30_000
+    ),
     "ppo_atari_envpool": Band("ppo_atari_fast", "Pong-v5", "--preset fast"),
     "ppo_atari_envpool_xla_jax": Band(
         "ppo_atari_envpool_xla_jax",
@@ -55,6 +60,13 @@ BANDS = {
         "train_return",
     ),
 }
+
+
+def score(run: LoggedRun, band: Band) -> float:
+    if not band.early_steps:
+        return float(run.result[band.score])
+    curve = run.load(DEFAULT_METRIC, "global_step")
+    return float(np.interp(np.linspace(0, band.early_steps, 1000), curve.steps, curve.values).mean())
 
 
 def limits(scores: np.ndarray) -> tuple[float, float]:

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import scripts
-from helpers import ROOT, Launcher, read_json
+from helpers import ROOT, Launcher
 
 from benchmark.results import bands
+from cleanrl_utils.rlops import local
 from docs.drawing.score_tables import Results
 
 
@@ -27,11 +28,24 @@ def test_every_script_has_a_band_and_takes_its_flags():
         assert Launcher(scripts.load(name), band.flags).args(f"--env-id {band.env_id}").env_id == band.env_id
 
 
+@pytest.fixture(scope="module")
+def recorded():
+    results = Results(ROOT / "benchmark/results")
+    return lambda band: np.array([bands.score(run, band) for run in results.runs(band.experiment, band.env_id)])
+
+
+@pytest.mark.parametrize("name", [name for name, band in bands.BANDS.items() if band.early_steps])
+def test_learning_at_half_the_speed_falls_below_the_band(name, recorded):
+    band = bands.BANDS[name]
+    low, _ = bands.limits(recorded(band))
+    assert np.median(recorded(band._replace(early_steps=band.early_steps // 2))) < low
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", scripts.TINY)
-def test_a_new_seed_scores_within_the_band(name, tmp_path):
+def test_a_new_seed_scores_within_the_band(name, recorded, tmp_path):
     band = bands.BANDS[name]
-    results = Results(ROOT / "benchmark/results")
-    low, high = bands.limits(results.final(band.experiment, band.env_id, band.score))
+    low, high = bands.limits(recorded(band))
     folder = Launcher(scripts.load(name), band.flags).train(tmp_path, f"--env-id {band.env_id} --seed 4")
-    assert low <= read_json(folder / "result.json")[band.score] <= high
+    (run,) = local.find_runs([folder], [])
+    assert low <= bands.score(run, band) <= high
