@@ -645,7 +645,6 @@ FAST: cli.Table = {
     "Acrobot* Fish* Humanoid* Swimmer*": {"gamma": 0.99, "n_step": 5},  # their actions pay late
     "Acrobot*": {"env_kwargs": {"action_repeat": 4}},
     "Acrobot* Finger* Hopper*": {"total_timesteps": 400_000},
-    "WalkerRun": {"total_timesteps": 1_100_000},
 }
 
 

@@ -384,10 +384,9 @@ def gradient_step(agent: Agent, optimiser: Optimizer, batch: Batch, rows: Tensor
 
 def learn(agent: Agent, optimiser: Optimizer, batch: Batch, args: Args) -> dict[str, Tensor]:
     """Run the epochs, and return the last minibatch's metrics."""
-    device = batch["values"].device
     clipfracs = []
     for _ in range(args.update_epochs):
-        for rows in torch.randperm(args.batch_size).to(device).split(args.minibatch_size):
+        for rows in torch.randperm(args.batch_size).to(batch["values"].device).split(args.minibatch_size):
             metrics = gradient_step(agent, optimiser, batch, rows, args)
             clipfracs.append(metrics["clipfrac"])
     metrics["clipfrac"] = torch.stack(clipfracs).mean()
@@ -483,6 +482,7 @@ FAST: cli.Table = {
     "dm_control/cartpole-*": {"total_timesteps": 300_000, "learning_rate": 6e-4, "gamma": 0.97, "gae_lambda": 0.9},
     "*MiniGrid-*": {"total_timesteps": 300_000, "ent_coef": 0.05},  # or it may stop exploring before it is ever paid
     "*MinAtar/*": {"total_timesteps": 2_000_000, "num_envs": 128, "channels": 8, "update_epochs": 2, "ent_coef": 0.02},
+    "*MinAtar/Breakout-*": {"learning_rate": 3e-3},
 }
 
 
