@@ -23,6 +23,8 @@ from cleanrl_utils.envs.limits import Restarts
 from cleanrl_utils.envs.mjx import MjxEnvs
 
 CHEETAH = "--env-id CheetahRun"
+# The engines find other contact points on a box, and Go1's model stops the solver after one iteration.
+OTHER_CONTACTS = ("Aero", "Apollo", "Berkeley", "G1", "Go1", "Leap")
 
 
 def make(flags, make_env=fasttd3.make_env):
@@ -56,14 +58,15 @@ def gap(task, contacts=True):
     ours, theirs = (played(task, backend, contacts=contacts) for backend in ("mujoco", "jax"))
     jax.clear_caches()
     assert not ours["broken"].any()
-    print("gaps:", task, contacts, *gaps(ours, theirs))
     return max(gaps(ours, theirs))
 
 
 @pytest.mark.parametrize("task", quick_for("CartpoleSwingup", among=TASKS))
 def test_c_mujoco_steps_each_task_as_mjx_does(task):
-    """The engines find other contact points on a box, and most robots' models stop the solver before it converges."""
-    assert gap(task) < 0.01 or gap(task, contacts=False) < 0.01
+    if task.startswith(OTHER_CONTACTS):
+        assert gap(task, contacts=False) < 1e-4
+    else:
+        assert gap(task) < 0.02
 
 
 @pytest.mark.slow
