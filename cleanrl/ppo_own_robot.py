@@ -320,15 +320,16 @@ class Joystick:
         centre = robot.limits.mean(0)
         reach = 0.45 * (robot.limits[1] - robot.limits[0])
         wanted_lifts = stride(memory) * swing(memory[:, :1] + robot.phases)
-        is_leaning = ~command.any(1) & ~may_rest(command, tilt, len(robot.feet))[:, 0]
-        should_rest = (stride(memory)[:, 0] == 0) | is_leaning  # or a biped would lean, so as to go on stepping
+        is_biped = len(robot.feet) == 2
+        biped_at_rest = is_biped & ~command.any(1)  # idle or not, or it would lean so as to go on stepping
+        should_rest = biped_at_rest | (stride(memory)[:, 0] == 0)
         terms = {
             "tracking": tracking,
             "turning": 1 / (1 + (actual - command)[:, 2].square() / 0.25),  # a bell is too flat for a twisting pelvis
             "pace": (-((pace - command) / self.top).abs() / 0.3).exp().mean(1),  # sharp, where the two above are flat
             "gait": bell(lifts - wanted_lifts, 0.15 * len(robot.feet)),
             "alive": torch.ones_like(tracking),
-            "fall": fell.float(),
+            "fall": (4 if is_biped else 1) * fell.float(),  # a biped would risk one for quicker tracking
             "tilt": tilt[:, :2].square().sum(1),
             "wobble": (robot.height * now["gyro"][:, :2]).square().sum(1),
             "height": (now["height"][:, 0] - 1).square(),
@@ -337,9 +338,9 @@ class Joystick:
             "limits": ((now["angles"] + robot.home - centre).abs() - reach).clamp(min=0).sum(1),
             "slip": ((lifts < 0.05) * feet.velocity[..., :2].square().sum(2)).sum(1),
             "flat_feet": (robot.has_ankle * feet.up[..., :2].norm(dim=2)).sum(1),
-            "close_feet": (len(robot.feet) == 2) * (gap / home_gap < 0.6).float(),
+            "close_feet": is_biped * (gap / home_gap < 0.6).float(),
             "rest": should_rest * now["speeds"].abs().mean(1),
-            "lean": is_leaning * tilt[:, :2].square().sum(1),
+            "lean": biped_at_rest * tilt[:, :2].square().sum(1),
         }
         ramped = self.weights[0].lerp(self.weights[1], self.ramp)
         weights = dict(zip(self.table, PERIOD * ramped, strict=True))

@@ -22,23 +22,22 @@ from cleanrl_utils.errors import require, short_errors
 from cleanrl_utils.machine import processor
 from cleanrl_utils.storage import spreadsheet
 
-CASES = {  # the file, further flags, and how many seeds
-    "Go1": ("unitree_go1/scene.xml", "", 3),
-    "G1": ("unitree_g1/scene_mjx.xml", "", 3),
-    "Berkeley": ("berkeley_humanoid/scene.xml", "", 3),
-    "Go1-randomised": ("unitree_go1/scene.xml", "--randomise --exp-name own_robot_randomised", 1),
-    "H1": ("unitree_h1/scene.xml", "", 1),
-    "Spot": ("boston_dynamics_spot/scene_arm.xml", "", 1),
+CASES = {  # the file, further flags, and seeds on which nothing was chosen
+    "Go1": ("unitree_go1/scene.xml", "", (5, 6, 7)),
+    "G1": ("unitree_g1/scene_mjx.xml", "", (6, 7, 8)),
+    "Berkeley": ("berkeley_humanoid/scene.xml", "", (6, 7, 8)),
+    "Go1-randomised": ("unitree_go1/scene.xml", "--randomise --exp-name own_robot_randomised", (5,)),
+    "H1": ("unitree_h1/scene.xml", "", (6,)),
+    "Spot": ("boston_dynamics_spot/scene_arm.xml", "", (5,)),
 }
 MOVES = [name for name, shares in held_commands.SHARES.items() if any(shares)]
 RANDOM_COMMANDS = 40
-FIRST_SEED = 5  # the recipe was chosen on others
 
 
 @dataclass
 class Args:
     only: list[str] = field(default_factory=lambda: list(CASES))  # the robots
-    seeds: list[int] = field(default_factory=list)  # by default 5 to 7, or 5 alone
+    seeds: list[int] = field(default_factory=list)  # by default each robot's own
     runs_dir: Path = Path("runs/own_robot")  # where the runs are kept
     output: Path = Path("benchmark/results/own_robot.csv")  # the table, whose other rows stay
 
@@ -101,7 +100,7 @@ def main(args: Args) -> None:
     require(CASES.keys() >= set(args.only), f"--only takes some of {', '.join(CASES)}")
     rows = {(row["robot"], int(row["seed"])): row for row in read_rows(args.output)}
     for name in args.only:
-        for seed in args.seeds or range(FIRST_SEED, FIRST_SEED + CASES[name][2]):
+        for seed in args.seeds or CASES[name][2]:
             row = rows[name, seed] = measure(name, seed, args.runs_dir)
             print(row)
             ordered = sorted(rows, key=lambda key: (list(CASES).index(key[0]), key[1]))

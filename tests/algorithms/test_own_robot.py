@@ -129,6 +129,14 @@ def test_a_biped_cannot_lean_its_way_out_of_resting(flags, command, pays):
     assert terms["lean"] == pytest.approx(math.sin(0.2) ** 2 * pays, abs=1e-6)
 
 
+@pytest.mark.parametrize(("flags", "cost"), [(TWO, 4), ("", 1)])
+def test_a_fall_costs_a_biped_more(flags, cost):
+    _, task = made(flags)
+    state, feet = at_home(task)
+    state["qpos"][0, 2] = 0
+    assert unweighted(task, state, feet)["fall"] == pytest.approx(cost)
+
+
 @pytest.mark.parametrize(("tilt", "height", "fell"), [(64, 0.51, False), (66, 1, True), (0, 0.49, True)])
 def test_a_fall(tilt, height, fell):
     _, task = made()
