@@ -208,13 +208,16 @@ class History:
 
     def start(self, make_pool: Callable[[int], Any], step: int) -> tuple[Games, Any]:
         """As `start_games`, but where the saved games stood. `make_pool` takes a number for the seeds."""
+        import jax.numpy as jnp
+
         if saved := self.saved:
             self.pool = make_pool(saved["first_step"])
             games, pool_step = start_games(self.pool)
             if _play_again(self.pool, self.tape, saved, games.obs.copy(), resets_are_steps=True):
                 self.first_step = saved["first_step"]
                 self.over = np.array(saved["over"])
-                self.games = Games(games.handle, *(np.array(saved[name]) for name in Games._fields[1:]))
+                # Under --no-compile, NumPy's arrays would be rounded otherwise than those of an unbroken run.
+                self.games = Games(games.handle, *(jnp.array(saved[name]) for name in Games._fields[1:]))
                 return self.games, pool_step
         if step:
             print(NEW_EPISODES)

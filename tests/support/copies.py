@@ -4,6 +4,7 @@ import importlib
 import itertools
 import sys
 
+import knobs
 import pytest
 from helpers import ROOT
 from scripts import TINY, quick_for
@@ -21,6 +22,7 @@ def copy_of(tmp_path, monkeypatch):
     """Imports a copy of a script, with each edit (text, its replacement) made, and with `before` above its flags."""
     (place := tmp_path / "copies").mkdir()
     monkeypatch.syspath_prepend(place)
+    monkeypatch.setattr(knobs, "scale", 1.0)  # put back afterwards, since some edits change it
     names = []
 
     def copy_of(name, *edits, before=""):
