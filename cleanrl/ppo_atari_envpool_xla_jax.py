@@ -20,6 +20,7 @@ import numpy as np
 
 from cleanrl_utils import cli, evaluation, export, flags, machine
 from cleanrl_utils.errors import importing, require
+from cleanrl_utils.machine import allocator
 from cleanrl_utils.training import Run, WarmStart
 
 with importing("jax"):
@@ -285,6 +286,7 @@ def average_games(latest: np.ndarray, batch: dict[str, Array]) -> dict[str, floa
 WARM_START = WarmStart(fresh=("adam", "latest"))
 
 
+@allocator.keeping_large_blocks()  # or page faults take two fifths of an update on a CPU
 def train(args: Args) -> Path:
     """Train, or continue `args.resume`, and return the run folder."""
     args.check()
@@ -306,12 +308,15 @@ def train(args: Args) -> Path:
         "sticky_actions": args.repeat_action_probability,
         "spaces": spaces,
     }
-    repeatable = {"xla_gpu_exclude_nondeterministic_ops": args.torch_deterministic}
-    step = jax_setup.compiled(gradient_step, args, donate=True, scans=True, options=repeatable, network=network)
+    options = {
+        "xla_gpu_exclude_nondeterministic_ops": args.torch_deterministic,
+        "xla_cpu_enable_concurrency_optimized_scheduler": False,  # one layer after another stays in the cache
+    }
+    step = jax_setup.compiled(gradient_step, args, donate=True, scans=True, options=options, network=network)
 
     with Run(args, ALGORITHM, __file__, state, policy, total, WARM_START, device=device, **setup) as run:
         games, pool_step = history.start(partial(make_pool, args, args.num_envs, 1), run.step)
-        gather = jax_setup.compiled(collect, args, scans=True, options=repeatable, pool_step=pool_step, network=network)
+        gather = jax_setup.compiled(collect, args, scans=True, options=options, pool_step=pool_step, network=network)
         for progress in run.iterations(args.checkpoint_interval):
             began = time.monotonic()
             learning_rate = args.learning_rate * (1 - progress if args.anneal_lr else 1)

@@ -246,15 +246,22 @@ class ReplayBuffer(Ring):
         return {name: column.take(rows, axis=0) for name, column in self.columns.items()}
 
 
+@compiled()
+def draw_actions(actor: Actor, obs: Tensor, noise: Tensor) -> Tensor:
+    """In the env's units. `noise` is standard normal."""
+    actions, _ = actor.sample(obs, noise)
+    return actor.to_env(actions)
+
+
 @torch.no_grad()
 def explore(obs: np.ndarray, actor: Actor | None, low: np.ndarray, high: np.ndarray, rng: Generator) -> np.ndarray:
     """An action for each env, drawn from `actor`. Without one, they are uniformly random."""
     shape = len(obs), len(low)
     if actor is None:
         return rng.uniform(low, high, shape)
-    inputs = (torch.as_tensor(x).float().to(actor.scale.device) for x in (obs, rng.standard_normal(shape)))
-    actions, _ = actor.sample(*inputs)
-    return actor.to_env(actions).cpu().numpy().clip(low, high)
+    noise = rng.standard_normal(shape)
+    inputs = (torch.from_numpy(x.astype(np.float32)).to(actor.scale.device) for x in (obs, noise))
+    return draw_actions(actor, *inputs).cpu().numpy().clip(low, high)
 
 
 def step_envs(envs: VectorEnv, obs: np.ndarray, actions: np.ndarray, replay: ReplayBuffer, run: Run) -> np.ndarray:

@@ -1,11 +1,9 @@
 """Machine set-up: cores, memory, the compiler and its cache, and the GL backend. A user's variables always win."""
 
-import ctypes
 import functools
 import gc
 import importlib
 import os
-import platform
 import random
 import shutil
 import sys
@@ -19,6 +17,7 @@ import psutil
 
 from cleanrl_utils.errors import require
 from cleanrl_utils.flags import Settings
+from cleanrl_utils.machine import allocator
 
 
 def cores() -> int:
@@ -54,18 +53,10 @@ def rank() -> int:
 
 def set_up(settings: Settings) -> None:
     """What torch and JAX scripts both need: the GL backend, and seeds for the generators that envs may draw from."""
-    _keep_freed_memory()
+    allocator.keep_freed_blocks()
     choose_gl(settings.films, settings.render)
     random.seed(settings.seed + (rank() << 32))
     np.random.seed([settings.seed % 2**32, rank()] if rank() else settings.seed % 2**32)
-
-
-def _keep_freed_memory() -> None:
-    """glibc would give an update's temporaries back to the system, and take a page fault on each in the next update."""
-    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 256 << 20)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
 
 
 def _job_memory(root: Path = Path("/")) -> Iterator[int]:

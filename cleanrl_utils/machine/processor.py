@@ -53,6 +53,12 @@ def prefers_onednn() -> bool:
     return choice == "onednn"
 
 
+def prefers_own_kernel() -> bool:
+    """For small products. On AMD's cores, MKL is slow at thin ones, and oneDNN takes long to begin one."""
+    amd = _facts().get("vendor_id") == "AuthenticAMD"
+    return amd and "avx2" in _flags() and os.environ.get("CLEANRL_PRODUCTS") != "torch"
+
+
 def kind() -> str:
     """A folder's name for code that is built for this processor, since a cluster's nodes share their home."""
     model = [_facts().get(key) for key in ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")]

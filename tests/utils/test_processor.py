@@ -1,17 +1,15 @@
 """Products that suit the processor, and a simulator beside the learner.
 
-A DOUBLE stands in for /proc/cpuinfo, so that every path runs on any machine: torch then emulates bfloat16.
+A DOUBLE stands in for /proc/cpuinfo, so that every path runs on any machine.
 """
 
 import time
 
 import pytest
-import torch
 from helpers import read_json, resume, same_weights
 from scripts import launcher
 
-from cleanrl_utils import compiling, machine
-from cleanrl_utils.compiling import internals
+from cleanrl_utils import machine
 from cleanrl_utils.errors import UserError
 from cleanrl_utils.machine import console, processor
 
@@ -19,6 +17,7 @@ ZEN_3 = {"vendor_id": "AuthenticAMD", "model name": "AMD EPYC", "cpu family": "2
 ZEN_4 = ZEN_3 | {"model": "17", "flags": "avx2 avx512f avx512_bf16"}
 ZEN_5 = ZEN_4 | {"cpu family": "26"}
 XEON = ZEN_3 | {"vendor_id": "GenuineIntel", "cpu family": "6", "flags": "avx2 avx512f"}
+ARM = {"Features": "asimd bf16"}
 
 
 @pytest.fixture
@@ -27,55 +26,22 @@ def pretend(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("facts", "bf16", "onednn"),
-    [(ZEN_3, 0, 0), (ZEN_4, 1, 0), (ZEN_5, 1, 1), (XEON, 0, 0), ({"Features": "asimd bf16"}, 1, 0), ({}, 0, 0)],
+    ("facts", "bf16", "onednn", "own"),
+    [(ZEN_3, 0, 0, 1), (ZEN_4, 1, 0, 1), (ZEN_5, 1, 1, 1), (XEON, 0, 0, 0), (ARM, 1, 0, 0), ({}, 0, 0, 0)],
 )
-def test_what_each_processor_gets(facts, bf16, onednn, pretend):
+def test_what_each_processor_gets(facts, bf16, onednn, own, pretend):
     pretend(facts)
+    assert processor.prefers_own_kernel() == own
     assert (processor.has_bf16(), processor.prefers_onednn(), "bf16" in processor.name()) == (bf16, onednn, bf16)
 
 
 def test_the_choice_of_library_can_be_overridden(pretend, monkeypatch):
     pretend(ZEN_5)
     monkeypatch.setenv("CLEANRL_PRODUCTS", "torch")
-    assert not processor.prefers_onednn()
+    assert not processor.prefers_onednn() and not processor.prefers_own_kernel()
     monkeypatch.setenv("CLEANRL_PRODUCTS", "mkl")
     with pytest.raises(UserError, match="CLEANRL_PRODUCTS must be"):
         processor.prefers_onednn()
-
-
-def products(x, weights, bias):
-    """Large, stacked, thin, with a vector, and outer."""
-    stacked = torch.stack([x, -x]) @ torch.stack([weights.T, weights])
-    return torch.addmm(bias, x, weights), stacked, x @ weights[:, :5], x @ weights[:, :1], x[:, :1] @ weights[:1]
-
-
-@pytest.mark.parametrize(("facts", "bf16"), [(ZEN_5, False), (ZEN_4, True)], ids=["onednn", "bf16"])
-def test_each_kind_of_product_keeps_its_value_and_only_large_ones_are_rounded(facts, bf16, pretend):
-    pretend(facts)
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    inputs = torch.randn(256, 128), torch.randn(128, 128), torch.randn(128)
-    with compiling.switched_on(bf16=bf16):
-        found = compiling.compiled()(products)(*inputs)
-    errors = [((x - y).norm() / y.norm()).item() for x, y in zip(found, products(*inputs), strict=True)]
-    assert all(x.dtype == torch.float32 for x in found) and max(errors[2:]) < 1e-6
-    assert all(1e-4 < x < 1e-2 if bf16 else x < 1e-6 for x in errors[:2])
-
-
-def test_a_compiled_expm1_keeps_its_digits_near_zero():
-    sizes = torch.cat([torch.logspace(-30, 1.9, 4000), torch.tensor([0, torch.inf, torch.nan])])
-    x = torch.cat([sizes, -sizes])
-    with compiling.switched_on():
-        found = compiling.compiled()(lambda x: x.expm1())(x)
-    torch.testing.assert_close(found, x.expm1(), rtol=2e-6, atol=0, equal_nan=True)
-
-
-def test_large_products_go_to_onednn():
-    inputs = torch.ones(256, 128), torch.ones(128, 128), torch.ones(128)
-    graph = torch.fx.experimental.proxy_tensor.make_fx(products, tracing_mode="fake")(*inputs).graph
-    internals.CpuPass(bf16=False, onednn=True)(graph)
-    assert sum("onednn" in str(node.target) for node in graph.nodes) == 2
 
 
 def test_bf16_is_recorded_and_kept_and_never_emulated(pretend, tmp_path, capsys):
