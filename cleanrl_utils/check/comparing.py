@@ -9,6 +9,7 @@ from cleanrl_utils import storage
 
 _OF_THE_MOVEMENT = 0.02  # how far apart two tensors may be, as a share of how far training has moved them
 _OF_A_NUDGE = 5  # or as a multiple of how far a run drifts whose first weights had a rounding error
+_OF_A_DEVIATION = 1e-3  # or, for a running mean, as a share of its deviation: the mean itself may be all rounding
 
 
 def _load(place: Path, step: int) -> dict[str, dict[str, np.ndarray]]:
@@ -38,6 +39,8 @@ def beyond_rounding(first: Path, second: Path, nudged: Path | None = None) -> st
         for name, tensor in ours.items():
             movement = _distance(tensor, start.get(name, np.zeros_like(tensor)))
             rounding = 1e-6 * _distance(tensor, np.zeros_like(tensor)) + _OF_A_NUDGE * _distance(tensor, drifted[name])
+            if name.endswith("mean") and (variance := ours.get(f"{name.removesuffix('mean')}var")) is not None:
+                rounding += _OF_A_DEVIATION * np.sqrt(variance.sum())
             distance = _distance(tensor, theirs[name]) if name in theirs else np.inf
             if not distance <= _OF_THE_MOVEMENT * movement + rounding:
                 return f"{name}, at step {step}: by {distance:.2g}, where training has moved it by {movement:.2g}"

@@ -83,3 +83,13 @@ def test_the_first_tensor_to_differ_is_named_with_its_step(tmp_path):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UserError, match=r"nothing\.py is not a file"):
         check(tmp_path / "nothing.py", [])
+
+
+@pytest.mark.parametrize(("offset", "agrees"), [(1e-4, True), (1e-2, False)])
+def test_a_running_mean_near_zero_is_judged_by_its_deviation(offset, agrees, tmp_path):
+    for name, mean in (("eager", 1e-5), ("compiled", offset)):
+        (tmp_path / name).mkdir()
+        for step in (0, 1):
+            weights = {"norm.mean": np.array([step * mean]), "norm.var": np.ones(1)}
+            storage.save_tree(tmp_path / name / f"{step}.npz", {"weights": weights})
+    assert (comparing.beyond_rounding(tmp_path / "eager", tmp_path / "compiled") is None) == agrees
