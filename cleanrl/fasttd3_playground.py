@@ -669,6 +669,7 @@ TUNED_REWARD = {
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 24_000,
+        "bf16": True,
         "num_envs": 32,
         "num_eval_envs": 32,
         "batch_size": 256,

@@ -54,6 +54,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     vf_coef: flags.NonNegative = 0.5  # weight of the value loss
     max_grad_norm: flags.Positive = 0.5  # limit on the joint gradient norm of actor and critic
     target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
+    noise_correlation: flags.Share = 0.0  # of the exploration noise, from one step to the next
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
@@ -170,6 +171,16 @@ def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
     return (-0.5 * ((actions - mean) / log_std.exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
+def exploration_noise(action_size: int, args: Args) -> Tensor:
+    """Standard normal, [step, env, action]. Correlated in time, it strays further (arxiv.org/abs/2312.11091)."""
+    noise = torch.randn(args.num_steps, args.num_envs, action_size)
+    rho = args.noise_correlation
+    if rho:
+        for t in range(1, args.num_steps):
+            noise[t] = rho * noise[t - 1] + math.sqrt(1 - rho**2) * noise[t]
+    return noise
+
+
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on a minibatch, and metrics, each of which is logged as losses/<name>."""
     mean = agent.actor(batch["obs"])
@@ -250,7 +261,7 @@ def roll_out(envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, 
     columns = defaultdict(list)
     last_obs = []  # of the episodes that ended
     shared = torch.from_numpy(raw_obs)  # it has raw_obs's memory
-    for noise in torch.randn(args.num_steps, envs.num_envs, len(std)) * std:
+    for noise in exploration_noise(len(std), args) * std:
         obs, actions, bounded_actions = act(policy, shared, noise)
         raw_obs[:], rewards, terminated, truncated, info = envs.step(bounded_actions.numpy())
         run.record(info)

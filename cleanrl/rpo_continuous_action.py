@@ -55,6 +55,7 @@ class Args(flags.RunFlags):  # its base has --seed, --resume, --evaluate and the
     max_grad_norm: flags.Positive = 0.5  # limit on the joint gradient norm of actor and critic
     target_kl: flags.Positive | None = None  # skip the remaining epochs once approx_kl exceeds this
     rpo_alpha: flags.NonNegative = 0.5  # half-width of the noise on the mean; 0 is PPO
+    noise_correlation: flags.Share = 0.0  # of the exploration noise, from one step to the next
 
     env_kwargs: flags.Keywords = field(default_factory=dict)  # for the env's constructor
     env_backend: Literal["auto", "gymnasium", "envpool"] = "auto"  # auto: EnvPool for several envs of a stock task
@@ -171,6 +172,16 @@ def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
     return (-0.5 * ((actions - mean) / log_std.exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
+def exploration_noise(action_size: int, args: Args) -> Tensor:
+    """Standard normal, [step, env, action]. Correlated in time, it strays further (arxiv.org/abs/2312.11091)."""
+    noise = torch.randn(args.num_steps, args.num_envs, action_size)
+    rho = args.noise_correlation
+    if rho:
+        for t in range(1, args.num_steps):
+            noise[t] = rho * noise[t - 1] + math.sqrt(1 - rho**2) * noise[t]
+    return noise
+
+
 def compute_loss(agent: Agent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
     """The loss on a minibatch, and metrics, each of which is logged as losses/<name>."""
     mean = agent.actor(batch["obs"])
@@ -252,7 +263,7 @@ def roll_out(envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, 
     columns = defaultdict(list)
     last_obs = []  # of the episodes that ended
     shared = torch.from_numpy(raw_obs)  # it has raw_obs's memory
-    for noise in torch.randn(args.num_steps, envs.num_envs, len(std)) * std:
+    for noise in exploration_noise(len(std), args) * std:
         obs, actions, bounded_actions = act(policy, shared, noise)
         raw_obs[:], rewards, terminated, truncated, info = envs.step(bounded_actions.numpy())
         run.record(info)
@@ -408,8 +419,11 @@ FAST: cli.Table = {
     # Short envs practise starts, and ruin a task that pays late.
     "dm_control/walker-* dm_control/cheetah-* dm_control/hopper-*": {"short_envs": 0.75},
     "dm_control/finger-* dm_control/pendulum-*": {"short_envs": 0.75},
-    "dm_control/cartpole-swingup-v0": {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01},
-    "dm_control/cartpole-swingup_sparse-v0": {"gamma": 0.99, "ent_coef": 0.01},
+    "dm_control/cartpole-swingup*": {"learning_rate": 5e-4, "gamma": 0.99, "ent_coef": 0.01},
+    # Only long pushes find these rewards.
+    "dm_control/cartpole-swingup_sparse-v0 dm_control/hopper-*": {"noise_correlation": 0.85},
+    "dm_control/cartpole-swingup_sparse-v0": {"total_timesteps": 5_000_000, "gamma": 0.995, "gae_lambda": 0.98},
+    "dm_control/hopper-*": {"rpo_alpha": 0.1},
     "dm_control/dog-*": {"num_steps": 32, "num_minibatches": 4, "gae_lambda": 0.8},  # dear steps, so more updates
 }
 ALPHAS: cli.Table = {  # as in the published runs. With 0.5 the first four do not learn at all

@@ -361,6 +361,7 @@ TASKS: cli.Table = {  # the published scores on these are of a learner that work
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 400_000,
+        "bf16": True,
         "num_envs": 4,
         "hidden_size": 128,
         "batch_size": 128,

@@ -412,6 +412,7 @@ DM_CONTROL += " Swimmer* Walker*"
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 300_000,
+        "bf16": True,
         "num_envs": 32,
         "num_updates": 2,
         "update_interval": 2,

@@ -63,8 +63,10 @@ PONG = "--env-id Pong-v5"
 WARP = "--env-backend warp"
 HALF_CHEETAH = "--env-id HalfCheetah-v4"
 SOON = "--env-id CartpoleBalance --max-episode-steps 20"  # a task that a CPU compiles in seconds
+# On so few samples the critic diverges at the published learning rate.
+FEW_SAMPLES = "--num-envs 4 --unroll-length 4 --batch-size 2 --num-minibatches 2 --learning-rate 1e-6"
 TINY = {  # script: the flags and the `tiny_lengths` of a rehearsal
-    "ppo_playground_jax": (f"{SOON} --num-envs 4 --unroll-length 4 --batch-size 2 --num-minibatches 2", 16),
+    "ppo_playground_jax": (f"{SOON} {FEW_SAMPLES}", 16),
     "fasttd3_playground": (f"{FASTTD3} {SOON}", 512),
     "flashsac_playground": (f"{FLASHSAC} --no-amp {SOON}", 280),
     "flashsac_continuous_action": (f"{FLASHSAC} {PENDULUMS}", 280),

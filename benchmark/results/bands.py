@@ -12,19 +12,24 @@ class Band(NamedTuple):
     env_id: str
     flags: str
     score: str = "eval_return"  # a key of result.json
-    early_steps: int = 0  # on a task with a ceiling, the score is instead the mean training return over so many steps
+    early_steps: int = 0  # on a task with a ceiling, the score is instead the mean of a curve over so many steps
+    curve: str = DEFAULT_METRIC
 
 
 def _pendulum(script: str, flags: str) -> Band:
     return Band(f"{script}_band", "Pendulum-v1", f"--preset fast {flags} --eval-episodes 100")
 
 
-def _cartpole(experiment: str) -> Band:
-    return Band(experiment, "CartpoleBalance", "--preset fast")
+def _playground(script: str, env_id: str, flags: str, early_steps: int) -> Band:
+    """Training episodes are long, and end too seldom for a curve."""
+    curve = "eval/episodic_return"
+    return Band(f"{script}_band", env_id, f"--preset fast {flags}", early_steps=early_steps, curve=curve)
 
 
 DISCRETE = "--preset fast --eval-episodes 100"
 OFF_POLICY = "--total-timesteps 30000 --learning-starts 2000"
+BRAX = "CartpoleBalance", "--total-timesteps 1e6 --eval-interval 5e4", 1_000_000
+SAC = "CartpoleSwingup", "--total-timesteps 1e5 --eval-interval 1e4", 100_000
 BANDS = {
     "ppo_continuous_action": _pendulum("ppo", "--total-timesteps 4e5"),
     "rpo_continuous_action": _pendulum("rpo", "--total-timesteps 4e5"),
@@ -37,12 +42,12 @@ BANDS = {
     "fasttd3_multitask": Band(
         "multitask_band", "MTBench-meta-world-v2-mt10", "--preset fast --total-timesteps 2000 --eval-episodes 50"
     ),
-    "fasttd3_playground": _cartpole("fasttd3_playground"),
-    "flashsac_playground": Band("flashsac_band", "CartpoleBalance", "--preset fast --total-timesteps 150000"),
-    "ppo_playground": _cartpole("ppo_playground_fast"),
-    "ppo_playground_jax": _cartpole("ppo_playground_jax_fast"),
-    "ppo_playground_slm_lab": _cartpole("ppo_playground_slm_lab_fast"),
-    "sac_playground": _cartpole("sac_playground_fast"),
+    "fasttd3_playground": _playground("fasttd3_playground", "CartpoleBalance", "--eval-interval 1000", 256_000),
+    "flashsac_playground": _playground("flashsac_playground", *SAC),
+    "ppo_playground": _playground("ppo_playground", *BRAX),
+    "ppo_playground_jax": _playground("ppo_playground_jax", *BRAX),
+    "ppo_playground_slm_lab": _playground("ppo_playground_slm_lab", *BRAX),
+    "sac_playground": _playground("sac_playground", *SAC),
     "ppo_locomotion": Band("ppo_locomotion", "Go1JoystickFlatTerrain", "--preset fast", "eval_tracking_share"),
     "ppo_own_robot": Band("ppo_own_robot", "unitree_go1/scene.xml", "--preset fast", "eval_tracking_share"),
     "ppo": Band("ppo_discrete_fast", "CartPole-v1", DISCRETE, early_steps=30_000),
@@ -65,7 +70,7 @@ BANDS = {
 def score(run: LoggedRun, band: Band) -> float:
     if not band.early_steps:
         return float(run.result[band.score])
-    curve = run.load(DEFAULT_METRIC, "global_step")
+    curve = run.load(band.curve, "global_step")
     return float(np.interp(np.linspace(0, band.early_steps, 1000), curve.steps, curve.values).mean())
 
 
