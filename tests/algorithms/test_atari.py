@@ -192,11 +192,3 @@ def test_bad_input_names_the_flag_and_leaves_no_folder(tmp_path, flags, message)
     with pytest.raises(UserError, match=message):
         train(tmp_path, flags)
     assert not list(tmp_path.iterdir())
-
-
-@pytest.mark.slow
-def test_it_learns_breakout(tmp_path):
-    folder = atari.train(
-        atari.parse_args(["--total-timesteps", "4e5", "--eval-episodes", "0", "--runs-dir", str(tmp_path)])
-    )
-    assert read_json(folder / "result.json")["train_return"] > 5

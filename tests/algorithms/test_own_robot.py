@@ -328,6 +328,13 @@ def test_a_video_shows_a_robot_whose_file_has_no_floor_light_or_camera(tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("xvfb-run"), reason="needs Xvfb")
+def test_the_window_closes_before_python_exits(tmp_path):
+    shown = python(script.__file__, "--evaluate", TINY.train(tmp_path), "--render", prefix=("xvfb-run", "-a"))
+    assert shown.returncode == 0, shown.stderr
+
+
+@pytest.mark.slow
 def test_six_legs_learn_to_walk_and_stand_in_plain_mujoco(driver, tmp_path):
     flags = f"--robot {ROBOTS}/six.xml --home all=0 --preset fast --total-timesteps 1.2e6 --export-onnx --no-cuda"
     folder = script.train(script.parse_args(f"{flags} --eval-episodes 16 --runs-dir {tmp_path}".split()))

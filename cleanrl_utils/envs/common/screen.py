@@ -1,6 +1,7 @@
 """Showing the poses of a MuJoCo model in an MP4 or a window, and ready-made frames in a window."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 from cleanrl_utils import export
 
 Pose = dict[str, Any]  # arrays by their names in MjData, such as qpos
+_SECONDS_TO_CLOSE = 10
 
 
 def _posed(model: Any, data: Any, pose: Pose) -> Any:
@@ -55,16 +57,31 @@ def filming(model: Any, dt: float, path: Path) -> Iterator[Callable[[Pose], None
 
 
 @contextmanager
+def _viewer(model: Any, data: Any, on_key: Callable[[int], None] | None) -> Iterator[Any]:
+    """MuJoCo's window closes in a thread of its own, which crashes if Python exits first."""
+    import mujoco.viewer
+
+    before = set(threading.enumerate())
+    viewer = mujoco.viewer.launch_passive(model, data, key_callback=on_key, show_left_ui=False, show_right_ui=False)
+    drawing = set(threading.enumerate()) - before
+    try:
+        yield viewer
+    finally:
+        viewer.close()
+        for thread in drawing:
+            thread.join(_SECONDS_TO_CLOSE)
+
+
+@contextmanager
 def window(model: Any, dt: float, on_key: Callable[[int], None] | None = None) -> Iterator[Callable[[Pose], None]]:
     """Yield a function to call with each step's pose. It keeps to real time, and closing the window stops the run.
 
     `on_key` is called, in another thread, with GLFW's code of each key that is pressed.
     """
-    import mujoco.viewer
+    import mujoco
 
     data, due = mujoco.MjData(model), 0.0
-    panels = {"show_left_ui": False, "show_right_ui": False}
-    with mujoco.viewer.launch_passive(model, data, key_callback=on_key, **panels) as viewer:
+    with _viewer(model, data, on_key) as viewer:
         if _camera(model) >= 0:
             viewer.cam.type, viewer.cam.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, _camera(model)
 
