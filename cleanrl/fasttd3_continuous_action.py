@@ -378,6 +378,7 @@ def sample_windows(
     """An n-step transition per number in `uniform` [sample, env]. It stops at an episode's end or the newest slot."""
     slots, count = columns["ended"].shape
     offsets = torch.arange(args.num_steps, device=uniform.device)
+    gamma = args.gamma * torch.ones((), device=offsets.device)  # as a number, a schedule of it would be compiled in
     youngest = torch.where(full, 0, args.num_steps - 1)  # until the ring is full, every window has room for n slots
     ages = youngest + (uniform.double() * (written.clamp(max=slots) - youngest)).long().flatten()
     env = torch.arange(count, device=uniform.device).repeat(len(uniform))
@@ -391,8 +392,8 @@ def sample_windows(
     return {
         "obs": columns["obs"][first, env],
         "actions": columns["actions"][first, env],
-        "rewards": (args.gamma**offsets * rewards).sum(1),
-        "discounts": torch.where(no_future, 0, args.gamma ** (last_offset + 1)),
+        "rewards": (gamma**offsets * rewards).sum(1),
+        "discounts": torch.where(no_future, 0, gamma ** (last_offset + 1)),
         "next_obs": columns["next_obs"][last, env],
     }
 

@@ -381,16 +381,17 @@ def make_batch(columns: dict[str, Tensor], slots: Tensor, envs: Tensor, scaler: 
     """The n-step transitions that start at these places. Each stops at its episode's end."""
     size = len(columns["ended"])
     offsets = torch.arange(args.n_step, device=slots.device)
+    gamma = args.gamma * torch.ones((), device=offsets.device)  # as a number, a schedule of it would be compiled in
     window = (slots[:, None] + offsets) % size  # [sample, n]
     last_offset = torch.where(columns["ended"][window, envs[:, None]], offsets, args.n_step - 1).amin(1)
     last = (slots + last_offset) % size
     rewards = torch.where(offsets <= last_offset[:, None], columns["rewards"][window, envs[:, None]], 0)
-    rewards = (args.gamma**offsets * rewards).sum(1)
+    rewards = (gamma**offsets * rewards).sum(1)
     return Batch(
         obs=columns["obs"][window[:, 0], envs],
         actions=columns["actions"][window[:, 0], envs],
         rewards=scaler(rewards) if args.normalize_reward else rewards,
-        discounts=torch.where(columns["terminated"][last, envs], 0, args.gamma ** (last_offset + 1)),
+        discounts=torch.where(columns["terminated"][last, envs], 0, gamma ** (last_offset + 1)),
         next_obs=columns["next_obs"][last, envs],
     )
 

@@ -56,7 +56,9 @@ def short_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    except (MemoryError, RuntimeError) as error:
+    except (MemoryError, RuntimeError, ValueError) as error:
+        if re.search(r"^KeyboardInterrupt", str(error), re.MULTILINE):  # JAX wraps one that falls in a callback
+            sys.exit(130)
         if not is_out_of_memory(error):
             raise
         asked = "".join(f" on asking for {size}" for size in re.findall(r"[\d.]+ ?(?:bytes|[KMGT]iB)", str(error))[:1])

@@ -188,8 +188,10 @@ class Games(NamedTuple):
 
 def start_games(pool: Any) -> tuple[Games, Any]:
     """The first observations, and the pool's step function for compiled code."""
+    from envpool.python.lax import XlaMixin  # the pool lacks it if a torch script was first to import EnvPool
+
     obs, info = pool.reset()
-    handle, _, _, pool_step = pool.xla()
+    handle, _, _, pool_step = XlaMixin.xla(pool)
     zeros = partial(np.zeros, len(pool))
     arrays: Any = handle, obs, zeros(bool), info["lives"], zeros(np.float32), zeros(np.int32)
     return Games(*arrays), pool_step

@@ -85,6 +85,7 @@ def dm_control(*tasks: str) -> list[str]:
 
 
 CHEETAH = "HalfCheetah-v4"
+SPARSE = "dm_control/cartpole-swingup_sparse-v0"
 FLASHSAC_TASKS = dm_control("walker-run", "hopper-stand", "quadruped-walk", "humanoid-walk")
 NO_VELOCITIES = "small_tasks:CartPoleNoVel-v1"
 FAMILIES = {
@@ -92,6 +93,8 @@ FAMILIES = {
         *as_published(PPO, "1000000", CHEETAH, *dm_control("cheetah-run")),
         Row(f"`{RPO}.py`, fast", RPO, WALKER, (RPO, "8000000", "0.5")),
         *(Row(f"`{RPO}.py`, fast", "rpo_fast", env_id, (RPO, "8000000", "0.5")) for env_id in SIX_IDS),
+        Row(f"`{RPO}.py`, fast", "rpo_fast", SPARSE, (RPO, "8000000", "0.5")),
+        Row(f"`{RPO}.py`, fast", "rpo_fast_whole", SPARSE, (RPO, "8000000", "0.5")),
     ],
     "off_policy": [
         *as_published("ddpg_continuous_action", "1000000", CHEETAH),
@@ -100,6 +103,8 @@ FAMILIES = {
         ),
         *fast("ddpg_continuous_action", "ddpg_fast", CHEETAH),
         *fast("ddpg_jax", "ddpg_jax_fast", CHEETAH),
+        *fast("td3_continuous_action", "td3_fast", CHEETAH),
+        *fast("sac_continuous_action", "sac_fast", CHEETAH),
         Row("`td3_continuous_action.py`, small", "td3_small", CHEETAH),
         Row("Stable-Baselines3's TD3, small", "sb3_td3_small", CHEETAH),
         Row("`sac_continuous_action.py`, small", "sac_small", CHEETAH),

@@ -58,14 +58,24 @@ def ratios(results: Path) -> Iterator[Ratio]:
             yield Ratio("ppo_playground_jax", f"{row['task']}, fast", "Brax", *rates, _host(row))
 
 
+def on_one_core(results: Path) -> dict[tuple[str, str], Ratio]:
+    """The benchmarks that were repeated there, by script and task."""
+    files = (results / "one_core").glob("*.csv")
+    return {(x.script, x.task): x for path in files for x in _beside_peers(read_rows(path), TASKS[path.stem])}
+
+
 def tables(results: Path) -> dict[str, Table]:
-    whole = [["Script", "Task", "Steps/s", "Faster peer", "Ratio", "Processor, cores"]]
+    whole = [["Script", "Task", "Steps/s", "Faster peer", "Ratio", "Processor, cores", "On one core"]]
+    repeated = on_one_core(results)
     by_script: dict[str, list[Ratio]] = {}
     for x in ratios(results):
         whole.append([f"`{x.script}.py`", x.task, f"{x.ours:,.0f}", x.peer, f"{x.ours / x.theirs:.2f}", x.processor])
-        by_script.setdefault(x.script, []).append(x)
+        alone = repeated.get((x.script, x.task))
+        whole[-1].append(f"{alone.ours / alone.theirs:.2f}" if alone else "")
+        by_script.setdefault(x.script, []).extend(filter(None, (x, alone)))
     brief = [["Script", "Steps a second, over the faster peer's"]]
     for script, own in by_script.items():
         ends = dict.fromkeys(f"{pick(x.ours / x.theirs for x in own):.1f}×" for pick in (min, max))
-        brief.append([f"`{script}.py`", f"{' to '.join(ends)} {own[0].peer}"])
+        peers = dict.fromkeys(x.peer for x in own)
+        brief.append([f"`{script}.py`", f"{' to '.join(ends)} {' or '.join(peers)}"])
     return {"ratios": whole, "brief_ratios": brief}

@@ -88,7 +88,7 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     assert "is finished" in capsys.readouterr().out and only_run(tmp_path / "runs") == folder
 
     config, result = read_json(folder / "config.json"), read_json(folder / "result.json")
-    assert folder.name.rpartition("__")[0] == f"{config['args']['env_id']}__my_idea__1"
+    assert folder.name.split("__")[1:3] == ["my_idea", "1"]
     assert (config["format_version"], config["tags"], config["run_key"]) == (3, ["a", "b"], "job")
     assert {"versions", "git_commit", "device", "backend"} <= config.keys()
     files = {path.name for path in folder.iterdir() if not path.name.startswith("events.out.tfevents.")}

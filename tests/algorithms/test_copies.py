@@ -97,7 +97,8 @@ class Bonus:
 def test_a_playground_wrapper_shapes_the_learning_and_not_the_scores(name, copy_of, no_physics, tmp_path):
     script = copy_of(name, wrapping("env = Bonus(env)"), before=PLAYGROUND_BONUS)
     robot = "" if name.endswith("jax") else "--env-id Go1Handstand --eval-episodes 0"
-    folder = launcher(name, script).train(tmp_path, robot)
+    unscaled = "--no-normalize-v-targets" if name.endswith("slm_lab") else ""
+    folder = launcher(name, script).train(tmp_path, f"{robot} {unscaled}")
     if name.startswith("flashsac"):  # it logs nothing on the rewards' own scale
         assert storage.load_tree(folder / "checkpoint.npz")["state"]["explorer"]["scaler.mean"] > 99
     else:

@@ -10,10 +10,11 @@ import knobs
 import numpy as np
 import pytest
 import torch
+from jax.experimental.buffer_callback import buffer_callback
 from torch import nn
 
 from cleanrl_utils import compiling, jax_setup, optim
-from cleanrl_utils.errors import UserError
+from cleanrl_utils.errors import UserError, short_errors
 
 SCALE = 1.0
 TABLE = {"offset": 0.0}
@@ -215,3 +216,12 @@ def test_in_jax_a_branch_on_a_scheduled_flag_names_the_remedy():
     flags.weight = 0.5
     with pytest.raises(UserError, match=r"weight changes while training.*jnp\.where"):
         function(1.0)
+
+
+def test_ctrl_c_inside_a_callback_of_jaxs_exits_without_a_traceback():
+    def interrupted(*buffers):
+        raise KeyboardInterrupt
+
+    call = buffer_callback(interrupted, jax.ShapeDtypeStruct((), jnp.float32))
+    with pytest.raises(SystemExit, match="130"), short_errors():
+        np.asarray(jax.jit(call)(1.0))
