@@ -92,6 +92,7 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     assert (config["format_version"], config["tags"], config["run_key"]) == (3, ["a", "b"], "job")
     assert {"versions", "git_commit", "device", "backend"} <= config.keys()
     files = {path.name for path in folder.iterdir() if not path.name.startswith("events.out.tfevents.")}
+    files -= {"robot.mjz"} if name == "ppo_own_robot" else set()
     assert files == {".lock", "config.json", "my_idea.py", "checkpoint.npz", "policy.npz", "result.json"}
     assert (folder / "my_idea.py").read_text() == copy.read_text()
     steps, returns = zip(*scalars(folder, "charts/episodic_return"), strict=True)
