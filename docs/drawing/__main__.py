@@ -19,6 +19,7 @@ FIGURES = {  # the file in docs/, and its arguments to rlops
         *("--filters", "ppo_fast?cl=PPO", "rpo_fast?cl=RPO"),
         *("--env-ids", *SIX_IDS),
         *("--ncols", "3", "--rolling", "500"),
+        "--mix-code",  # a task is recorded again only when its preset changes
     ],
 }
 
