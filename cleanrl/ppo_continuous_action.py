@@ -171,9 +171,9 @@ def gaussian_log_prob(actions: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
     return (-0.5 * ((actions - mean) / log_std.exp()).square() - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
 
 
-def exploration_noise(action_size: int, args: Args) -> Tensor:
+def exploration_noise(num_envs: int, action_size: int, args: Args) -> Tensor:
     """Standard normal, [step, env, action]. Correlated in time, it strays further (arxiv.org/abs/2312.11091)."""
-    noise = torch.randn(args.num_steps, args.num_envs, action_size)
+    noise = torch.randn(args.num_steps, num_envs, action_size)
     rho = args.noise_correlation
     if rho:
         for t in range(1, args.num_steps):
@@ -261,7 +261,7 @@ def roll_out(envs: VectorEnv, raw_obs: np.ndarray, policy: Policy, std: Tensor, 
     columns = defaultdict(list)
     last_obs = []  # of the episodes that ended
     shared = torch.from_numpy(raw_obs)  # it has raw_obs's memory
-    for noise in exploration_noise(len(std), args) * std:
+    for noise in exploration_noise(envs.num_envs, len(std), args) * std:
         obs, actions, bounded_actions = act(policy, shared, noise)
         raw_obs[:], rewards, terminated, truncated, info = envs.step(bounded_actions.numpy())
         run.record(info)

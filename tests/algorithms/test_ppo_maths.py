@@ -21,7 +21,7 @@ def column(*values):
 
 def test_correlated_noise_keeps_its_variance_and_forgets_geometrically(script):
     torch.manual_seed(0)
-    noise = script.exploration_noise(2, script.Args(num_envs=20_000, num_steps=3, noise_correlation=0.8))
+    noise = script.exploration_noise(20_000, 2, script.Args(num_steps=3, noise_correlation=0.8))
     expected = [[1, 0.8, 0.64], [0.8, 1, 0.8], [0.64, 0.8, 1]]
     assert noise.flatten(1).cov().numpy() == approx(np.array(expected), abs=0.03)
 

@@ -1,7 +1,5 @@
 """Episode boundaries, seeds and bounds, on toy envs and on the real simulators."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -42,7 +40,7 @@ def started(script, flags, training=True):
 
 def collect(script, envs, policy, steps):
     std = torch.ones(envs.single_action_space.low.size)
-    rollout = script.roll_out(envs, envs.obs.copy(), policy, std, envs.log, SimpleNamespace(num_steps=steps))
+    rollout = script.roll_out(envs, envs.obs.copy(), policy, std, envs.log, script.Args(num_steps=steps))
     return {name: np.asarray(column) for name, column in rollout.items()}
 
 

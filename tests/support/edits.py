@@ -247,8 +247,8 @@ EDITS = {
                 "2 * len(low))\n        self.network.insert(0, nn.BatchNorm1d(obs_size))\n",
             ),
             (
-                "    actions, _ = actor.sample(*inputs)\n",
-                "    actions, _ = actor.eval().sample(*inputs)\n    actor.train()\n",
+                "    return draw_actions(actor, *inputs).cpu()",
+                "    actions = draw_actions(actor.eval(), *inputs)\n    actor.train()\n    return actions.cpu()",
             ),
         ],
     ),

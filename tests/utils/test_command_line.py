@@ -90,11 +90,18 @@ def test_the_fast_preset_updates_more_often_on_the_dog(script):
 
 
 @pytest.mark.parametrize(
-    ("task", "expected"), [("finger-turn_hard", (0.75, 0, 1e-3)), ("cartpole-swingup_sparse", (0, 0.01, 1e-3))]
+    ("task", "expected"), [("finger-turn_hard", (0.75, 0)), ("cartpole-swingup_sparse", (0, 0.01))]
 )
 def test_the_fast_preset_suits_the_kind_of_task(script, task, expected):
     args = script.parse_args(["--env-id", f"dm_control/{task}-v0", "--preset", "fast"])
-    assert (args.short_envs, args.ent_coef, args.learning_rate) == expected
+    assert (args.short_envs, args.ent_coef) == expected
+
+
+@pytest.mark.parametrize(
+    ("task", "correlation"), [("hopper-stand", 0.85), ("cartpole-swingup_sparse", 0.85), ("walker-run", 0)]
+)
+def test_rpos_fast_preset_correlates_its_noise_where_the_reward_is_hard_to_find(task, correlation):
+    assert rpo.parse_args(["--env-id", f"dm_control/{task}-v0", "--preset", "fast"]).noise_correlation == correlation
 
 
 def test_the_summary_shows_what_was_applied(capsys):
