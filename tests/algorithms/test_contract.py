@@ -98,7 +98,8 @@ def test_a_renamed_copy_survives_a_kill_during_a_save(name, tmp_path, monkeypatc
     steps, returns = zip(*scalars(folder, "charts/episodic_return"), strict=True)
     assert list(steps) == sorted(set(steps)) and result["train_return"] == pytest.approx(np.mean(returns), rel=1e-5)
     assert scalars(folder, "eval/episodic_return") == [(result["steps"], pytest.approx(result["eval_return"]))]
-    of_the_task = {key for key in result if "success" in key} | {"eval_fall_rate", "eval_tracking_share"}
+    of_the_task = {key for key in result if "success" in key or key.endswith("_speed")}
+    of_the_task |= {"eval_fall_rate", "eval_tracking_share"}
     assert result.keys() - of_the_task == {"steps", "seconds", "compile_seconds", "train_return", "eval_return"}
 
 
