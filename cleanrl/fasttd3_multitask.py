@@ -667,7 +667,6 @@ TASKS: cli.Table = {"MTBench-meta-world-v2-mt50": {"num_envs": 8192, "num_eval_e
 FAST: cli.Table = {
     "*": {
         "total_timesteps": 30_000,
-        "bf16": True,
         "num_envs": 50,
         "num_eval_envs": 50,
         "eval_episodes": 200,
