@@ -21,6 +21,13 @@ from cleanrl_utils.errors import UserError
 TINY = launcher("ppo_own_robot")
 TWO = f"--robot {ROBOTS}/two.xml"
 UP, LEFT = 265, 263  # GLFW's codes
+OPEN_A_WINDOW = """
+import threading, mujoco
+from cleanrl_utils.envs.common import screen
+with screen.window(mujoco.MjModel.from_xml_string("<mujoco/>"), 0.01) as show:
+    show({})
+print(threading.active_count())
+"""
 
 
 def slow(*values):
@@ -329,9 +336,10 @@ def test_a_video_shows_a_robot_whose_file_has_no_floor_light_or_camera(tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("xvfb-run"), reason="needs Xvfb")
-def test_the_window_closes_before_python_exits(tmp_path):
-    shown = python(script.__file__, "--evaluate", TINY.train(tmp_path), "--render", prefix=("xvfb-run", "-a"))
-    assert shown.returncode == 0, shown.stderr
+def test_a_windows_thread_has_ended_once_it_is_closed():
+    """Otherwise it can crash as Python exits."""
+    shown = python("-c", OPEN_A_WINDOW, prefix=("xvfb-run", "-a"), MUJOCO_GL="glfw")
+    assert (shown.returncode, shown.stdout.split()) == (0, ["1"]), shown.stderr
 
 
 @pytest.mark.slow
