@@ -8,6 +8,7 @@ using Vector = at::vec::Vectorized<float>;
 constexpr int64_t LANES = Vector::size();
 constexpr int64_t WIDEST = LANES == 16 ? 4 : 2;  // vectors in a tile's row: AVX-512 has twice the registers
 constexpr int64_t TALLEST = 6;                   // rows in a tile
+constexpr int64_t CACHE_LINE = 16;               // floats
 
 struct Matrix {
     const float* data;
@@ -91,7 +92,12 @@ static void multiply(Matrix a, Matrix b, float* c, int64_t down) {
 #pragma GCC unroll 8
             for (int64_t j = 0; j < WIDTH; j++) sums[i][j] = 0.f;
         }
+        // The next tile's part of a is fetched meanwhile: one run of memory, or the next line of each column.
+        const float* next = a.data + (a.across == 1 ? (top + TALLEST) * a.down : top + CACHE_LINE);
+        const int64_t hop = a.across == 1 ? TALLEST : a.across;
+#pragma GCC unroll 4
         for (int64_t k = 0; k < a.columns; k++) {
+            __builtin_prefetch(next + k * hop, 0, 2);
 #pragma GCC unroll 8
             for (int64_t i = 0; i < TALLEST; i++) {
                 const Vector factor = a.data[rows[i] * a.down + k * a.across];
