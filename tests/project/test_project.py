@@ -73,7 +73,8 @@ def site(request, tmp_path_factory):
 @pytest.mark.parametrize("name", scripts.quick_for("rpo_continuous_action"))
 def test_an_installed_script_is_copied_and_runs_in_another_folder(site, name, tmp_path):
     python("-m", "cleanrl_utils.new", name, "mine.py", cwd=tmp_path, PYTHONPATH=str(site)).check_returncode()
-    done = python("-v", "mine.py", *scripts.argv(name), cwd=tmp_path, PYTHONPATH=str(site))
+    done = python("-v", "mine.py", *scripts.argv(name), cwd=tmp_path, PYTHONPATH=f"{site}:{ROOT / 'tests/support'}")
+    done.check_returncode()
     assert str(site / "cleanrl_utils") in done.stderr and str(ROOT / "cleanrl_utils") not in done.stderr
     assert read_json(only_run(tmp_path / "runs") / "result.json")["steps"] > 0
     assert (site / "cleanrl_utils/rlops/report.html").exists()
