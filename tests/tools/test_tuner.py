@@ -278,7 +278,8 @@ def test_the_verdict(winner, text):
 @pytest.mark.slow
 def test_the_launcher_starts_workers_that_tune_a_real_script():
     """As through Slurm, where a template adds the same --env-id and --seed."""
-    script = f"{shlex.join([sys.executable, rpo.__file__])} {TINY} --max-episode-steps 10"
+    _, _, *sizes = TINY.split()  # without its --env-id
+    script = shlex.join([sys.executable, rpo.__file__, *sizes, "--max-episode-steps", "10"])
     flags = "--space learning-rate=1e-4..1e-2:log --num-trials 3 --num-seeds 1 --test-seeds 2 --study-name s"
     tuner = shlex.join([sys.executable, "-m", "cleanrl_utils.tuner", "--command", script, *flags.split()])
     assert benchmark.main(["--command", tuner, "--env-ids", "Pendulum-v1", "--num-seeds", "2", "--workers", "2"]) == 0
