@@ -177,7 +177,8 @@ def actor_loss(agent: Agent, batch: Batch, noise: Tensor, args: Args) -> tuple[T
 
 def alpha_loss(log_alpha: Tensor, entropy: Tensor, action_size: int, args: Args) -> Tensor:
     """Lowers alpha while the entropy is above its target."""
-    target = 0.5 * action_size * math.log(2 * math.pi * math.e * args.temp_target_sigma**2)
+    sigma = args.temp_target_sigma * torch.ones_like(log_alpha)  # as a number, a schedule of it would be compiled in
+    target = 0.5 * action_size * torch.log(2 * math.pi * math.e * sigma.square())
     return log_alpha.exp() * (entropy - target)
 
 

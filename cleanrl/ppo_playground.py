@@ -204,7 +204,8 @@ def compute_targets(
     episodes = ended.cumsum(0) - ended.long()
     ahead = (steps - steps[:, None])[..., None]  # [t, later step, 1]
     same_episode = (ahead >= 0) & (episodes == episodes[:, None])
-    traces = torch.where(same_episode, (gamma * gae_lambda) ** ahead.clamp(min=0) * deltas, 0).sum(1)
+    decay = gamma * gae_lambda * deltas.new_ones(())  # as a number, a schedule of it would be compiled in
+    traces = torch.where(same_episode, decay ** ahead.clamp(min=0) * deltas, 0).sum(1)
     later = nn.functional.pad(traces[1:], (0, 0, 0, 1))
     return values[:-1] + traces, deltas + torch.where(ended, 0, gamma * later)
 

@@ -190,7 +190,8 @@ def compute_targets(rewards: Tensor, values: Tensor, ended: Tensor, gamma: float
     episodes = ended.cumsum(0) - ended.long()
     ahead = (steps - steps[:, None])[..., None]  # [t, later step, 1]
     same_episode = (ahead >= 0) & (episodes == episodes[:, None])
-    traces = torch.where(same_episode, (gamma * gae_lambda) ** ahead.clamp(min=0) * deltas, 0).sum(1)
+    decay = gamma * gae_lambda * deltas.new_ones(())  # as a number, a schedule of it would be compiled in
+    traces = torch.where(same_episode, decay ** ahead.clamp(min=0) * deltas, 0).sum(1)
     return values[:-1] + traces
 
 

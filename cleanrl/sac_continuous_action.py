@@ -163,7 +163,7 @@ class Batch(TypedDict):
 
 
 def alpha(agent: Agent, args: Args) -> Tensor:
-    return agent.log_alpha.detach().exp() if args.autotune else torch.full_like(agent.log_alpha, args.alpha)
+    return agent.log_alpha.detach().exp() if args.autotune else args.alpha * torch.ones_like(agent.log_alpha)
 
 
 def lower_value(critics: nn.ModuleList, obs: Tensor, actions: Tensor) -> Tensor:

@@ -184,7 +184,7 @@ class Agent(nn.Module):
         self.alpha_adam = optim.Adam([self.log_alpha], args.q_lr)
 
     def alpha(self, args: Args) -> Tensor:
-        return self.log_alpha.detach().exp() if args.autotune else torch.full_like(self.log_alpha, args.alpha)
+        return self.log_alpha.detach().exp() if args.autotune else args.alpha * torch.ones_like(self.log_alpha)
 
 
 # The maths

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from copies import PLAYGROUND, TORCH, each_gymnasium_script, new_flag, wrapping
+from copies import PLAYGROUND, TORCH, each_gymnasium_script, new_flag, use_backend, wrapping
 from helpers import ROOT, evaluate, only_run, read_json, resume, same_weights, scalars, stopping, weights
 from scripts import TINY, launcher, load, quick_for
 
@@ -192,6 +192,24 @@ def test_a_flag_on_a_schedule_takes_effect_without_compiling_each_time(name, cop
         assert distance(trained("", schedule), trained("", np.full(99, 0.9))) > 1e-5
     errors = capsys.readouterr().err
     assert "eagerly" not in errors and errors.count("again") <= 4
+
+
+@pytest.mark.parametrize("name", quick_for("ppo", among=[name for name in TORCH if name != "ppo_lstm"]))
+def test_every_float_flag_but_tau_stays_compiled_on_a_schedule(name, copy_of, monkeypatch, tmp_path, capsys):
+    use_backend("aot_eager_decomp_partition", monkeypatch)  # Inductor's decompositions decide what can be an input
+    loop = re.search(r"        for \w+ in \w+\.iterations\(.*\n", (ROOT / f"cleanrl/{name}.py").read_text())[0]
+    script = copy_of(name, (loop, f"{loop}            decay(args)\n"))
+
+    def decay(args):
+        for flag, value in vars(args).items():
+            if isinstance(value, float) and not flag.endswith("tau"):
+                setattr(args, flag, 0.999 * value)
+
+    script.decay = decay
+    fixed_alpha = "--no-autotune" if name.startswith("sac") else ""
+    launcher(name, script).train(tmp_path, f"--eval-episodes 0 --compile {fixed_alpha}")
+    again = re.findall(r"(\w+) is compiled again", capsys.readouterr().err)
+    assert 1 <= max(map(again.count, again)) <= 2
 
 
 @pytest.mark.parametrize("name", TORCH)

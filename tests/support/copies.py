@@ -40,14 +40,18 @@ def copy_of(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-@pytest.fixture
-def tracing_only(monkeypatch):
-    """torch traces, guards and differentiates as usual, but generates no code, which would take most of a minute."""
+def use_backend(backend, monkeypatch):
     import torch
 
     compile = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile(f, backend="aot_eager", **rest))
+    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile(f, backend=backend, **rest))
     torch.compiler.reset()
+
+
+@pytest.fixture
+def tracing_only(monkeypatch):
+    """torch traces, guards and differentiates as usual, but generates no code, which would take most of a minute."""
+    use_backend("aot_eager", monkeypatch)
 
 
 def wrapping(*lines):
