@@ -17,13 +17,13 @@ from cleanrl_utils.training import Run
 root, end_iteration, stop_at = Path(sys.argv[1]), Run.end_iteration, None
 
 
-def checked(run, interval):
+def checked(run, interval, show):
     ranks = distributed.gather(run.state["modules"].state_dict())
     if ranks:
         torch.testing.assert_close(*ranks, atol=0, rtol=0)
     if run.iteration == stop_at:
         os.kill(os.getpid(), signal.SIGTERM)
-    end_iteration(run, interval)
+    end_iteration(run, interval, show)
 
 
 Run.end_iteration = checked
