@@ -131,6 +131,29 @@ def test_a_change_to_the_mjx_model_reaches_c_mujoco():
     assert torch.allclose(changed["next_obs"][-1], changed["obs"][0])
 
 
+@pytest.mark.parametrize(
+    ("task", "along_y", "about_z"),
+    [
+        ("Brick", 1, 0),
+        ("HeavierBrick", 1 / 3, 0),
+        ("LopsidedBrick", 1.6, -6),
+        ("Brick --use-domain-randomization", 1.6, -6),
+    ],
+)
+@pytest.mark.parametrize("backend", ["mujoco", pytest.param("warp", marks=pytest.mark.slow)])
+def test_a_change_to_a_simple_body_takes_effect(backend, task, along_y, about_z):
+    """Accelerations. With the centre 0.1 along x, the torque is -0.1, and the moment of inertia is 1 / 60."""
+    envs = make(f"--env-id bricks:{task} --env-backend {backend}")
+    speeds = transitions(envs, 1)["next_obs"][0, 0]
+    assert (speeds / 0.01).tolist() == pytest.approx([0, along_y, 0, 0, 0, about_z], abs=1e-4)
+
+
+def test_a_simple_body_whose_centre_varies_needs_mjx_if_the_task_has_no_file(capsys):
+    envs = make("--env-id bricks:FilelessBrick --use-domain-randomization")
+    assert envs.metadata["setup"]["backend"] == "jax"
+    assert 'simple="false"' in capsys.readouterr().err
+
+
 def test_a_simulation_that_c_mujoco_resets_counts_as_broken():
     envs = make(f"{CHEETAH} --max-episode-steps 99")
     envs.reset(seed=0)

@@ -4,7 +4,6 @@ While the task is traced, its calls of MJX become calls of the engine. Each take
 one array with a row for each env. It writes the whole state in and reads it back, so it is a pure function.
 """
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
@@ -22,7 +21,7 @@ from mujoco import mjx
 from mujoco.batch import MODEL_FIELDS
 
 from cleanrl_utils import machine
-from cleanrl_utils.envs.playground import data
+from cleanrl_utils.envs.playground import data, models
 from cleanrl_utils.envs.playground.data import Data, NeedsMjx
 
 with machine.hiding("torch"):  # which Playground would import, for a wrapper of its own
@@ -51,19 +50,6 @@ def _row(arrays: dict[str, Any]) -> Array:
     return jnp.concatenate([jnp.ravel(x).astype(jnp.float32) for x in arrays.values()])
 
 
-def _as_mjx_has_it(model: mujoco.MjModel, changed: mjx.Model) -> mujoco.MjModel:
-    """A copy of `model`, with whatever has been changed in its MJX form."""
-    model = copy.copy(model)
-    for path in MODEL_FIELDS:
-        *parent, name = path.split(".")
-        owner, source = (model.opt, changed.opt) if parent else (model, changed)
-        if name in type(source).__dataclass_fields__:
-            own, theirs = np.asarray(getattr(owner, name)), np.asarray(getattr(source, name))
-            if own.size == theirs.size and (own.ravel().astype(theirs.dtype) != theirs.ravel()).any():
-                setattr(owner, name, theirs.reshape(own.shape) if own.ndim else theirs.item())
-    return model
-
-
 def _over_all_axes(call: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """Under `vmap`, however deep, `call` still gets one array [env, column]."""
 
@@ -83,13 +69,20 @@ class Physics:
     """The physics of one env, since a process may hold others on other engines."""
 
     def __init__(self, env: Any, make_engine: Callable[[mujoco.MjModel, Layout], Engine]) -> None:
+        self.env = env
         self.stock = env.mjx_model
-        self.model = _as_mjx_has_it(env.mj_model, self.stock)
-        self.engine = functools.cache(functools.partial(make_engine, self.model))
+        self.model = models.as_mjx_has_it(env)
+        self.engine = functools.cache(lambda layout: make_engine(self.model_for(layout), layout))
         self.names = set(data.OFFERED)
         with self.routed(), data.recording() as used:
             jax.eval_shape(lambda key: env.step(env.reset(key), jnp.zeros(env.action_size)), jax.random.PRNGKey(0))
         self.names = used | set(data.STATE)
+
+    def model_for(self, layout: Layout) -> mujoco.MjModel:
+        frames_vary = any(name in models.FRAMES for name, *_ in layout.varied)
+        if frames_vary and self.model.dof_simplenum.any():
+            return models.without_simple_bodies(self.model, self.env)
+        return self.model
 
     @contextmanager
     def routed(self) -> Iterator[None]:
