@@ -18,7 +18,7 @@ root, end_iteration, stop_at = Path(sys.argv[1]), Run.end_iteration, None
 
 
 def checked(run, interval, show):
-    ranks = distributed.gather(run.state["modules"].state_dict())
+    ranks = distributed.gather({name: part.state_dict() for name, part in run.state["modules"].items()})
     if ranks:
         torch.testing.assert_close(*ranks, atol=0, rtol=0)
     if run.iteration == stop_at:
