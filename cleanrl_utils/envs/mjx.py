@@ -18,10 +18,7 @@ from cleanrl_utils import playground
 from cleanrl_utils.envs import playground_task
 from cleanrl_utils.envs.common import screen
 from cleanrl_utils.envs.limits import Restarts
-from cleanrl_utils.envs.playground import backends, observations
-from cleanrl_utils.envs.playground.data import NeedsMjx
-from cleanrl_utils.envs.playground.on_mujoco import MujocoEngine
-from cleanrl_utils.envs.playground.physics import Physics
+from cleanrl_utils.envs.playground import NeedsMjx, backends, observations
 from cleanrl_utils.errors import UserError, require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.jax_setup.watch import Watch
@@ -60,14 +57,6 @@ class Variant(NamedTuple):
 def only_if(condition: Callable[[Any], Array], change: Callable[[Any], Any], value: Any) -> Any:
     """`change` must make `condition` false. Unlike a `cond`, this loop is really skipped under `vmap` too."""
     return jax.lax.while_loop(condition, change, value)
-
-
-def _physics(env: Any, backend: str) -> Physics | None:
-    if backend == "warp":
-        from cleanrl_utils.envs.playground.on_warp import WarpEngine
-
-        return Physics(env, WarpEngine)
-    return Physics(env, MujocoEngine) if backend == "mujoco" else None
 
 
 def _with_model(env: Any, model: Any) -> Any:
@@ -119,7 +108,7 @@ class MjxEnvs:
         self.first_limits, self.usual_limits = (restarts or Restarts()).limits(count, self.time_limit)
 
     def trace(self) -> None:
-        self.physics = _physics(self.task, self.backend)
+        self.physics = None if self.backend == "jax" else backends.physics(self.task, self.backend)
         self.reset = jax.jit(partial(self.draw_starts))  # traced once, for the shapes here and for the program later
         self.shapes = self.reset.eval_shape(*[jax.random.PRNGKey(0)] * 2)
 

@@ -4,7 +4,7 @@ import ast
 from graphlib import TopologicalSorter
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
 
 FLOORS = [  # from the bottom
     "torch_setup jax_setup machine distributed storage flags flag_grid cli errors",
@@ -67,3 +67,9 @@ def test_no_module_uses_anothers_private_name(package):
         assert (used & ours) - set(private_names(module)) == set(), module
         for other, name in imported(module):
             assert not is_private(name or other.rpartition(".")[2]), module
+
+
+def test_no_script_imports_mujoco_before_its_flags_have_chosen_a_gl_backend():
+    imports = "; ".join(f"import cleanrl.{path.stem}" for path in ROOT.glob("cleanrl/[!_]*.py"))
+    done = python("-c", f"{imports}; import sys; print('mujoco' in sys.modules)")
+    assert done.stdout.split() == ["False"], done.stderr

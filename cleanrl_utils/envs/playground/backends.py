@@ -1,12 +1,16 @@
 """Which engine runs a Playground task's physics."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from cleanrl_utils.errors import require_extra
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import run_folder
+
+if TYPE_CHECKING:
+    from cleanrl_utils.envs.playground.physics import Physics
 
 ENGINES = ("mujoco", "warp", "jax")
 # On a CPU, by `python -m benchmark.speed --algorithm engines`. These have no contacts.
@@ -27,3 +31,16 @@ def chosen(settings: Settings) -> str:
         return stored if stored in ENGINES else "jax"  # Warp has yet to pass `check_warp` on a card
     is_stock = ":" not in settings.task
     return "jax" if is_stock and settings.task.startswith(FASTER_ON_MJX) and not stored else "mujoco"
+
+
+def physics(env: Any, backend: str) -> "Physics":
+    """On `mujoco` or `warp`. MuJoCo is imported only now, since that fixes its GL backend, which the flags choose."""
+    from cleanrl_utils.envs.playground.physics import Physics
+
+    if backend == "warp":
+        from cleanrl_utils.envs.playground.on_warp import WarpEngine
+
+        return Physics(env, WarpEngine)
+    from cleanrl_utils.envs.playground.on_mujoco import MujocoEngine
+
+    return Physics(env, MujocoEngine)

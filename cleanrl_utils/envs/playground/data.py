@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from mujoco import mjx
 
-from cleanrl_utils.errors import UserError
+from cleanrl_utils.envs.playground import NeedsMjx
 
 STATE = ("time", "qpos", "qvel", "act", "history", "plastic", "qacc_warmstart", "ctrl", "mocap_pos", "mocap_quat")
 CONTROLS = ("qfrc_applied", "xfrc_applied", "eq_active")  # inputs too, but only of a task that uses them
@@ -20,14 +20,6 @@ _UNOFFERED = ("_impl", "plugin_state", "userdata", "qfrc_inverse")
 OFFERED = tuple(field.name for field in dataclasses.fields(mjx.Data) if field.name not in _UNOFFERED)
 
 _recorders: list[set[str]] = []
-
-
-class NeedsMjx(UserError):
-    """The task does something that only MJX can follow."""
-
-    def __init__(self, what: str) -> None:
-        super().__init__(f"{what}; use --env-backend jax")
-        self.what = what
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import mujoco
 import numpy as np
 from mujoco.batch import MODEL_FIELDS
 
-from cleanrl_utils.envs.playground.data import NeedsMjx
+from cleanrl_utils.envs.playground import NeedsMjx
 
 FRAMES = {"body_ipos", "body_iquat", "jnt_pos", "jnt_axis"}  # a simple body has these fixed
 _SHORT_CUTS = ("dof_M0", "body_sameframe", "geom_sameframe", "site_sameframe", "bvh_aabb")

@@ -1,18 +1,19 @@
 """A task's observation as one vector: `state`, which the actor reads, followed by what only a critic may see."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cleanrl_utils.envs.playground.data import NeedsMjx
-from cleanrl_utils.envs.playground.on_mujoco import MujocoEngine
-from cleanrl_utils.envs.playground.physics import Physics
+from cleanrl_utils.envs.playground import NeedsMjx, backends
 from cleanrl_utils.errors import require
 from cleanrl_utils.flags import Settings
 from cleanrl_utils.storage import run_folder
+
+if TYPE_CHECKING:
+    from cleanrl_utils.envs.playground.physics import Physics
 
 PRIVILEGED = "privileged_state"
 
@@ -35,7 +36,7 @@ def parts(obs: Any) -> dict[str, Any]:
     return used
 
 
-def repeats_state(env: Any, physics: Physics | None) -> bool:
+def repeats_state(env: Any, physics: "Physics | None") -> bool:
     """Whether `privileged_state` begins with `state`, at the start of an episode and over some random steps."""
 
     def step(state: Any, action: Array) -> tuple[Any, Array]:
@@ -51,7 +52,7 @@ def repeats_state(env: Any, physics: Physics | None) -> bool:
         return begins(start.obs) & later.all()
 
     try:
-        with (physics or Physics(env, MujocoEngine)).routed(), jax.default_device(jax.devices("cpu")[0]):
+        with (physics or backends.physics(env, "mujoco")).routed(), jax.default_device(jax.devices("cpu")[0]):
             return bool(jax.jit(probe, compiler_options={"xla_backend_optimization_level": 0})(jax.random.PRNGKey(0)))
     except NeedsMjx:
         return False

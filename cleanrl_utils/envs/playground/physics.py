@@ -21,8 +21,8 @@ from mujoco import mjx
 from mujoco.batch import MODEL_FIELDS
 
 from cleanrl_utils import machine
-from cleanrl_utils.envs.playground import data, models
-from cleanrl_utils.envs.playground.data import Data, NeedsMjx
+from cleanrl_utils.envs.playground import NeedsMjx, data, models
+from cleanrl_utils.envs.playground.data import Data
 
 with machine.hiding("torch"):  # which Playground would import, for a wrapper of its own
     from mujoco_playground._src import mjx_env
