@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from copies import each_gymnasium_script, wrapping
-from helpers import evaluate, only_run, read_json, resume, tiny_args
+from helpers import evaluate, only_run, read_json, resume, skip_without_box2d, tiny_args
 from scripts import DISCRETE, launcher, load
 
 from cleanrl import rpo_continuous_action as rpo
@@ -95,9 +95,13 @@ def setup(task, flags=""):
         return envs.metadata["setup"]
 
 
-def test_auto_hands_envpool_only_the_compared_tasks_and_versions(monkeypatch):
-    assert setup("Pendulum-v1")["backend"] == "envpool"
+def test_auto_hands_envpool_only_the_compared_tasks():
+    skip_without_box2d("CarRacing-v3")
     assert "not known to match" in setup("CarRacing-v3")["not_envpool"]
+
+
+def test_auto_takes_only_the_compared_versions_of_envpool(monkeypatch):
+    assert setup("Pendulum-v1")["backend"] == "envpool"
     monkeypatch.setattr(compared, "VERSIONS", ("0.8.4",))
     assert "has not been compared" in setup("Pendulum-v1")["not_envpool"]
     assert setup("Pendulum-v1", "--env-backend envpool")["backend"] == "envpool"

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import read_json, resume, same_weights, scalars, stopping
+from helpers import read_json, resume, same_weights, scalars, skip_without_box2d, stopping
 from scripts import launcher, load
 
 from cleanrl_utils import storage
@@ -26,6 +26,7 @@ RUNS = {
 @pytest.mark.parametrize("case", [pytest.param(x, marks=[pytest.mark.slow] * (x == "atari_jax")) for x in RUNS])
 def test_a_run_that_is_stopped_twice_ends_as_an_unbroken_one(case, tmp_path, capsys):
     name, flags = RUNS[case]
+    skip_without_box2d(flags)
     flags += " --eval-episodes 0"
     folder = launcher(name).stopped(tmp_path / "cut", flags, iteration=4)
     with stopping(6):

@@ -8,7 +8,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
-from helpers import tiny_args
+from helpers import skip_without_box2d, tiny_args
 
 from cleanrl import rpo_continuous_action as rpo
 from cleanrl_utils.envs import DISCRETE, Takes, finite_bounds, gym_vector, last_observations
@@ -64,5 +64,6 @@ DIFFERING = ["dm_control/cartpole-two_poles-v0", "dm_control/cartpole-three_pole
     "task", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in compared.TASKS + DIFFERING]
 )
 def test_auto_hands_over_a_gymnasium_task_only_if_it_is_the_same(task):
+    skip_without_box2d(task)
     found = differences(on_gymnasium(task, "gymnasium"), on_gymnasium(task, "envpool"))
     assert bool(found) == (task in DIFFERING), found  # so the comparison can tell

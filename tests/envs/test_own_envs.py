@@ -9,7 +9,19 @@ import numpy as np
 import odd_envs
 import pytest
 from copies import each_gymnasium_script, wrapping
-from helpers import ROOT, evaluate, only_run, python, read_json, resume, same_weights, scalars, tiny_args, weights
+from helpers import (
+    ROOT,
+    evaluate,
+    only_run,
+    python,
+    read_json,
+    resume,
+    same_weights,
+    scalars,
+    skip_without_box2d,
+    tiny_args,
+    weights,
+)
 from scripts import TINY, launcher, load
 
 from cleanrl import rpo_continuous_action as rpo
@@ -154,6 +166,7 @@ def test_env_kwargs_are_read_as_values(words, expected):
     ],
 )
 def test_envpool_does_not_stand_in_for_a_changed_task(task, change, copy_of):
+    skip_without_box2d(task)
     args = tiny_args(rpo, f"--env-id {task} --num-envs 2 --num-workers 0")
     stock = SimpleNamespace(**vars(args) | {"env_kwargs": {}})
     changed = gym_vector.training_envs(copy_of(RPO, wrapping(change)).make_env, args)

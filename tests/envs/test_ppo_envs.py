@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import Recorder, evaluate, read_json, scalars, tiny_args, train
+from helpers import Recorder, evaluate, read_json, scalars, skip_without_box2d, tiny_args, train
 from pytest import approx
 
 from cleanrl import rpo_continuous_action as rpo
@@ -205,6 +205,7 @@ QUICK = {"dm_control/quadruped-escape-v0", "dm_control/lqr-lqr_6_2-v0", "Ant-v4"
     "task", [task if task in QUICK else pytest.param(task, marks=pytest.mark.slow) for task in TASKS]
 )
 def test_every_task_trains_on_each_backend_and_plays_on_the_other(tmp_path, task):
+    skip_without_box2d(task)
     for backend, other in (("gymnasium", "envpool"), ("envpool", "gymnasium")):
         folder = train(rpo, tmp_path, f"--env-id {task} --env-backend {backend} --max-episode-steps 9 --num-steps 48")
         assert len(scalars(folder, "charts/episodic_return")) >= 10

@@ -48,7 +48,8 @@ def test_importing_needs_none_of_linuxs_own_calls():
     """A stand-in for macOS: Linux's calls are taken out of `os`, after the libraries that know better have loaded."""
     code = (
         "import importlib, os, sys, envpool, jax, psutil, torch\n"
-        "del os.sched_getaffinity, os.sched_setaffinity, os.posix_fadvise, os.posix_fallocate, os.memfd_create\n"
+        "del os.sched_getaffinity, os.sched_setaffinity, os.posix_fadvise, os.posix_fallocate\n"
+        "vars(os).pop('memfd_create', None)\n"  # conda's Python lacks it
         "for name in sys.argv[1:]: importlib.import_module(name)"
     )
     done = python("-c", code, *(f"cleanrl.{name}" for name in scripts.TINY), "cleanrl_utils.benchmark")

@@ -128,6 +128,12 @@ def python(*words, cwd=None, prefix=(), **variables):
     return subprocess.run(command, env=user_env(**variables), cwd=cwd, capture_output=True, text=True, timeout=600)
 
 
+def skip_without_box2d(flags):
+    """Box2D has no wheel for Python 3.14. On an earlier one, its absence is a failure."""
+    if sys.version_info >= (3, 14) and any(task in flags for task in ("BipedalWalker", "CarRacing", "LunarLander")):
+        pytest.importorskip("Box2D")
+
+
 def only_run(runs):
     (folder,) = Path(runs).iterdir()
     return folder
