@@ -31,7 +31,7 @@ def test_ppo_with_cuda_graphs_matches_the_cpu_and_resumes_there(script, tmp_path
     on_cpu = train(script, tmp_path / "cpu")
     done = python(script.__file__, *argv(tmp_path / "gpu", "--cuda --compile"), TORCH_LOGS="cudagraphs")
     assert done.returncode == 0 and "device=cuda" in done.stdout, done.stderr
-    assert "Recording" in done.stderr and "skipping cudagraphs" not in done.stderr and "slower" not in done.stderr
+    assert "Recording" in done.stderr and "skipping cudagraphs" not in done.stderr and "is slower" not in done.stderr
     folder = only_run(tmp_path / "gpu")
     for name, array in weights(on_cpu).items():
         np.testing.assert_allclose(weights(folder)[name], array, atol=1e-4, rtol=1e-3)

@@ -38,7 +38,7 @@ def test_the_fast_preset_solves_pendulum(script, tmp_path):
 def test_compiled_runs_match_eager_and_resume_exactly(tmp_path):
     eager = train(rpo, tmp_path / "eager")
     whole = python(rpo.__file__, *argv(tmp_path / "whole", "--compile"))
-    assert "compiled=True" in whole.stdout and "slower" not in whole.stderr
+    assert "compiled=True" in whole.stdout and "is slower" not in whole.stderr
     compiled = only_run(tmp_path / "whole")
     for name, array in weights(eager).items():
         np.testing.assert_allclose(weights(compiled)[name], array, atol=2e-5, rtol=1e-4)

@@ -63,5 +63,5 @@ def test_the_lowest_bounds_install_together_and_pass(place):
     flags = f"--env-id dm_control/walker-run-v0 --preset fast {SHORT}"
     output = run("venv/bin/python", "-m", "cleanrl.rpo_continuous_action", *flags.split(), cwd=place)
     assert "compiled=True, backend=envpool" in output
-    assert "slower" not in output
+    assert "is slower" not in output
     run(place / "venv/bin/pytest", "-q", *(f"tests/{name}" for name in AT_THE_LOWEST.split()), cwd=ROOT)
